@@ -1,0 +1,26 @@
+"""Make a classifier hard to fool, with a certified radius for every row."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pullback import manifolds
+    from pullback.defense import Certificate, Defense, load
+
+__version__ = "0.1.0"
+__all__ = ["Certificate", "Defense", "load", "manifolds"]
+
+# Names load on first use, so that the command can show its help without importing torch.
+_HOMES = {"Certificate": "defense", "Defense": "defense", "load": "defense"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"pullback.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"pullback.{name}")
+    raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

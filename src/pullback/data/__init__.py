@@ -1,0 +1,1 @@
+"""Files, rows and the vectors that the manifolds work on."""

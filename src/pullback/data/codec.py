@@ -1,0 +1,171 @@
+"""Turn cells into vectors in the units of distance, and vectors back into legal cells."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pullback.data.scale import Scale
+from pullback.data.schema import UNSEEN, Schema
+
+MAX_VECTOR_WIDTH = 50_000
+_MAX_LEVELS = 12  # a column with so few values takes no others
+_LARGEST = 1e100  # squares of anything larger could overflow
+
+
+class Encoded(NamedTuple):
+    """Rows as vectors.
+
+    Attributes
+    ----------
+    vectors : Tensor of shape (n_rows, n_coordinates)
+        Scaled numbers, then one-hot categories, then a marker for each column that can be missing.
+    movable : bool Tensor of that shape, or None when every coordinate can move
+        The numeric cells that are present: those whose changes a certificate covers.
+    unreadable : bool Tensor of shape (n_rows,)
+        The row has an infinity, no cells at all, or a category or gap unknown from training.
+    """
+
+    vectors: Tensor
+    movable: Tensor | None
+    unreadable: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Codec:
+    """The map between cells and vectors.
+
+    Attributes
+    ----------
+    low, high, usual : Tensor of shape (n_columns,)
+        The range and median of each column in training.
+    whole, gaps : bool Tensor of shape (n_columns,)
+        The column held only integers; it had missing cells.
+    levels : Tensor of shape (n_columns, 12)
+        The values of a column that has few, padded with infinity.
+    """
+
+    schema: Schema
+    scale: Scale
+    low: Tensor
+    high: Tensor
+    usual: Tensor
+    whole: Tensor
+    gaps: Tensor
+    levels: Tensor
+
+    @classmethod
+    def fit(cls, schema: Schema, cells: Tensor, scale: Any) -> Codec:
+        """Learn the units and the legal values from training cells."""
+        too_large = (cells.abs() > _LARGEST).any(0).nonzero()
+        if len(too_large):
+            name = schema.name(int(too_large[0]))
+            raise ValueError(f"column {name!r} holds infinity or a value too large to measure.")
+        width = schema.width + sum(len(values) - 1 for values in schema.categories.values())
+        if width > MAX_VECTOR_WIDTH:
+            raise ValueError(
+                f"the categories expand to {width:,} columns; the limit is {MAX_VECTOR_WIDTH:,}."
+            )
+        stats = np.zeros((4, schema.width))
+        levels = np.full((schema.width, _MAX_LEVELS), np.inf)
+        for column, values in enumerate(cells.cpu().numpy().T):
+            distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+            if not len(distinct):
+                continue
+            median = distinct[np.searchsorted(counts.cumsum(), counts.sum() / 2)]
+            whole = (distinct == distinct.round()).all()
+            stats[:, column] = distinct[0], distinct[-1], median, whole
+            # Each value must recur, or a small sample of a measurement would pass for levels.
+            few = len(distinct) <= min(_MAX_LEVELS, counts.sum() / 4) and len(schema.shape) == 1
+            if column in schema.categories:
+                stats[:2, column] = 0, len(schema.categories[column]) - 1
+            elif few and not (whole and np.ptp(distinct) < len(distinct)):
+                levels[column, : len(distinct)] = distinct
+        low, high, usual, integer = cells.new_tensor(stats)
+        legal = low, high, usual, integer.bool(), cells.isnan().any(0), cells.new_tensor(levels)
+        return cls(schema, Scale.fit(scale, cells, schema), *legal)
+
+    def state(self) -> dict[str, Tensor]:
+        """Return every tensor, by name."""
+        owners = [(self.scale, fields(Scale)), (self, fields(self)[2:])]
+        return {part.name: getattr(owner, part.name) for owner, parts in owners for part in parts}
+
+    @classmethod
+    def from_state(cls, schema: Schema, state: dict[str, Tensor]) -> Codec:
+        """Rebuild from `state`, and check that it describes the columns of `schema`."""
+        for name, part in state.items():
+            shape = (schema.width, _MAX_LEVELS) if name == "levels" else (schema.width,)
+            dtype = torch.bool if name in ("whole", "gaps") else torch.float64
+            if part.shape != shape or part.dtype != dtype or part.isnan().any():
+                raise ValueError(f"the columns' {name} does not fit the schema")
+        scale = Scale(*(state[part.name] for part in fields(Scale)))
+        if not ((scale.unit > 0) & (scale.knee >= 0)).all():
+            raise ValueError("the scale is not positive")
+        return cls(schema, scale, *(state[part.name] for part in fields(cls)[2:]))
+
+    def to(self, device: torch.device) -> Codec:
+        """Return this codec on `device`."""
+        moved: dict[str, Any] = {f.name: getattr(self, f.name).to(device) for f in fields(self)[1:]}
+        return replace(self, **moved)
+
+    @cached_property
+    def _has_gaps(self) -> bool:
+        return bool(self.gaps.any())
+
+    @cached_property
+    def _stepped(self) -> Tensor:
+        return self.levels[:, 0].isfinite().nonzero()[:, 0]
+
+    def encode(self, cells: Tensor) -> Encoded:
+        """Map cells shaped (n_rows, n_columns) to finite vectors."""
+        # One cheap test settles the usual case. NaN fails it too.
+        ordinary = not len(cells) or bool(cells.detach().abs().amax() <= _LARGEST)
+        if ordinary and not self.schema.categories and not self._has_gaps:
+            return Encoded(self.scale.apply(cells), None, cells.new_zeros(len(cells), dtype=torch.bool))
+        missing, present = cells.isnan(), cells.abs() <= _LARGEST
+        unreadable = (~present & ~(missing & self.gaps)).any(1) | missing.all(1)
+        parts = [self.scale.apply(cells.where(present, self.usual))[:, self.schema.numeric]]
+        for column, values in self.schema.categories.items():
+            parts.append(cells[:, column, None] == torch.arange(len(values), device=cells.device))
+            unreadable |= cells[:, column] == UNSEEN
+        vectors = torch.cat([*parts, missing[:, self.gaps]], 1)
+        movable = torch.zeros_like(vectors, dtype=torch.bool)
+        movable[:, : len(self.schema.numeric)] = present[:, self.schema.numeric]
+        return Encoded(vectors, movable, unreadable)
+
+    def decode(self, vectors: Tensor, original: Tensor | None = None) -> Tensor:
+        """Map vectors to legal cells. Known categories in `original` stay as they are.
+
+        The gradient passes through the snapping to legal values as if it were not there.
+        """
+        start = len(self.schema.numeric)
+        scaled = vectors[:, :start]
+        if self.schema.categories:
+            scaled = vectors.new_zeros(len(vectors), self.schema.width)
+            scaled[:, self.schema.numeric] = vectors[:, :start]
+        cells = self.scale.invert(scaled)
+        legal = self._snap(cells.detach())
+        for column, values in self.schema.categories.items():
+            code = vectors[:, start : start + len(values)].argmax(1)
+            if original is not None:
+                code = original[:, column].where(original[:, column] >= 0, code)
+            legal[:, column] = code
+            start += len(values)
+        return legal + (cells - cells.detach()) if cells.requires_grad else legal
+
+    def _snap(self, cells: Tensor) -> Tensor:
+        # A chart between two rows sits exactly on a tie, which rounding noise must not decide.
+        nudge = 1e-9
+        cells = cells.clamp(self.low, self.high)
+        cells = (cells + (0.5 + nudge)).floor().where(self.whole, cells)
+        if len(self._stepped):
+            levels = self.levels[self._stepped]
+            borders = levels[:, :-1] + (0.5 - nudge) * levels.diff()
+            above = (cells[:, self._stepped, None] > borders).sum(-1)
+            cells[:, self._stepped] = levels.T.gather(0, above)
+        return cells

@@ -1,0 +1,143 @@
+"""The units in which distances are measured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pullback.data.schema import Schema
+
+_HEAVY_TAIL = 5.0  # standard deviation over median departure: 1.5 if normal, 3.6 if log-normal
+_RARE_COST = 3.0  # units that a typical departure from a column's usual value may cost
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """A monotone map from each column's own units to the units of distance.
+
+    ``z = knee * asinh((x - centre) / knee) / unit``, or ``(x - centre) / unit`` where the knee
+    is 0. As an array, a scale is `unit`: what one unit of distance is near each column's centre.
+
+    Attributes
+    ----------
+    centre, unit, knee : Tensor of shape (n_columns,)
+
+    Examples
+    --------
+    >>> scale = Scale(*torch.tensor([[10.0], [2.0], [0.0]]))
+    >>> scale.apply(torch.tensor([[14.0]])), np.asarray(scale)
+    (tensor([[2.]]), array([2.], dtype=float32))
+    """
+
+    centre: Tensor
+    unit: Tensor
+    knee: Tensor
+
+    @classmethod
+    def fit(cls, rule: Any, cells: Tensor, schema: Schema) -> Scale:
+        """Resolve `Defense`'s ``scale`` argument on training cells."""
+        if isinstance(rule, Scale):
+            _check_units(rule.unit, schema)
+            return rule.to(cells.device)
+        parts = cells.new_tensor([[0.0], [1.0], [0.0]]).repeat(1, schema.width)
+        if isinstance(rule, str):
+            if rule not in ("auto", "standard"):
+                raise ValueError(
+                    f"scale={rule!r} must be 'auto', 'standard', None or a number per column."
+                )
+            if rule == "standard" or len(schema.shape) == 1:
+                measure = _standard if rule == "standard" else _automatic
+                for column in schema.numeric:
+                    values = cells[:, column].cpu().numpy()
+                    values = values[~np.isnan(values)]
+                    if len(values):
+                        parts[:, column] = cells.new_tensor(measure(values))
+        elif rule is not None:
+            parts[1] = _check_units(cells.new_tensor(_per_column(rule, schema)), schema)
+            parts[1, list(schema.categories)] = 1
+        return cls(*parts)
+
+    def to(self, device: torch.device) -> Scale:
+        """Return this scale on `device`."""
+        return Scale(self.centre.to(device), self.unit.to(device), self.knee.to(device))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.unit.cpu().numpy(), dtype=dtype)
+
+    def __len__(self) -> int:
+        return len(self.unit)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    @cached_property
+    def warped(self) -> Tensor:
+        """The positions of the columns that go through the warp."""
+        return self.knee.nonzero()[:, 0]
+
+    def _bend(self, values: Tensor, function: Any) -> Tensor:
+        if not len(self.warped):
+            return values
+        knee = self.knee[self.warped]
+        return values.index_copy(-1, self.warped, knee * function(values[..., self.warped] / knee))
+
+    def apply(self, cells: Tensor) -> Tensor:
+        """Convert cells from their own units to the units of distance."""
+        return self._bend(cells - self.centre, torch.asinh) / self.unit
+
+    def invert(self, scaled: Tensor) -> Tensor:
+        """Convert from the units of distance to the columns' own."""
+        return self._bend(scaled * self.unit, torch.sinh) + self.centre
+
+    def reach(self, cells: Tensor, distance: float) -> tuple[Tensor, Tensor]:
+        """Return the lowest and highest value of each cell, if it alone moves by `distance`."""
+        scaled = self.apply(cells)
+        return self.invert(scaled - distance), self.invert(scaled + distance)
+
+
+def _per_column(rule: Any, schema: Schema) -> np.ndarray:
+    if hasattr(rule, "keys") and schema.names is not None:
+        absent = [schema.names[i] for i in schema.numeric if schema.names[i] not in rule]
+        if absent:
+            raise ValueError(f"scale has no number for column {absent[0]!r}.")
+        rule = [rule.get(name, 1.0) for name in schema.names]
+    units = np.array(rule.cpu() if isinstance(rule, Tensor) else rule, dtype=float)
+    return np.full(schema.width, units) if units.ndim == 0 else units.ravel()
+
+
+def _check_units(unit: Tensor, schema: Schema) -> Tensor:
+    if len(unit) != schema.width:
+        raise ValueError(f"scale has {len(unit)} numbers, but X has {schema.width} columns.")
+    for column in schema.numeric:
+        if not 0 < unit[column] < np.inf:
+            raise ValueError(
+                f"scale must be positive, but is {unit[column]} for column {schema.name(column)!r}."
+            )
+    return unit
+
+
+def _standard(values: np.ndarray) -> tuple[float, float, float]:
+    if values.min() == values.max():
+        return values[0], 1.0, 0.0
+    return values.mean(), values.std(), 0.0
+
+
+def _automatic(values: np.ndarray) -> tuple[float, float, float]:
+    if np.isin(values, (0, 1)).all():
+        return 0.0, 1.0, 0.0
+    centre = float(np.quantile(values, 0.5, method="lower"))
+    offsets = values - centre
+    # Differences at the level of rounding are not a spread to measure in.
+    departures = np.abs(offsets[np.abs(offsets) > 1e-12 * abs(centre)])
+    if not len(departures):
+        return centre, 1.0, 0.0
+    typical, knee = float(np.median(departures)), 0.0
+    if offsets.std() > _HEAVY_TAIL * typical:
+        knee = typical
+        offsets = knee * np.arcsinh(offsets / knee)
+    return centre, max(offsets.std(), typical / _RARE_COST), knee

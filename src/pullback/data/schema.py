@@ -1,0 +1,284 @@
+"""Turn a user's rows into a matrix of cells, and back into the form they came in.
+
+*Cells* are float64, one column for each of the user's columns (or pixels). A category is its
+position in the column's list, `UNSEEN` stands for any other, and NaN is a missing cell.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api import types
+from sklearn.utils import check_array
+from torch import Tensor
+
+UNSEEN = -1
+MAX_COLUMNS = 50_000
+MAX_CATEGORIES = 2_000  # in one column
+_BLOCK_CELLS = 1 << 21
+
+Rows = np.ndarray | pd.DataFrame | Tensor
+
+
+def as_rows(X: Any) -> Rows:
+    """Return `X` as a DataFrame, tensor or array with at least two axes, without a copy."""
+    if not isinstance(X, pd.DataFrame | Tensor | np.ndarray) and hasattr(X, "to_pandas"):
+        X = X.to_pandas()
+    if isinstance(X, pd.DataFrame):
+        if not X.columns.is_unique:
+            name = X.columns[X.columns.duplicated()][0]
+            raise ValueError(f"column {name!r} appears more than once.")
+        return X
+    if isinstance(X, Tensor) and X.ndim > 1:
+        return X
+    if type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind in "biuf":
+        return X  # check_array costs more than certifying one row
+    if isinstance(X, list) and np.asarray(X).dtype.kind == "U":
+        X = np.array(X, dtype=object)  # or the numbers beside the strings would turn into text
+    return check_array(X, dtype=None, allow_nd=True, ensure_all_finite=False)
+
+
+def take(X: Rows, index: Any) -> Rows:
+    """Select rows by position."""
+    return X.iloc[index] if isinstance(X, pd.DataFrame) else X[index]
+
+
+def concatenate(parts: Sequence[Any]) -> Rows:
+    """Join blocks of rows that share a form."""
+    if isinstance(parts[0], pd.DataFrame):
+        return pd.concat(parts)
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+
+
+def loose(name: Any) -> str:
+    """Reduce a name or category to what a person would read: no case, no stray spaces."""
+    if isinstance(name, float) and name.is_integer():
+        name = int(name)
+    return " ".join(str(name).split()).casefold()
+
+
+def positions(wanted: Sequence[Any], known: Sequence[Any]) -> list[int]:
+    """Find each of `wanted` in `known`, exactly or else by a unique loose match, or `UNSEEN`."""
+    exact = {value: position for position, value in enumerate(known)}
+    if all(value in exact for value in wanted):
+        return [exact[value] for value in wanted]
+    near: dict[str, int] = {}
+    for position, value in enumerate(known):
+        near[loose(value)] = UNSEEN if loose(value) in near else position
+    return [exact.get(value, near.get(loose(value), UNSEEN)) for value in wanted]
+
+
+def is_identifier(column: pd.Series) -> bool:
+    """Tell whether nearly every value is distinct, so that new rows would all be unseen."""
+    return column.count() >= 20 and column.nunique() > 0.9 * column.count()
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the training rows looked like.
+
+    Attributes
+    ----------
+    form : "frame", "array" or "tensor"
+    shape : the shape of one row
+    names : the column names, or None without a DataFrame
+    dtypes : one name for an array or tensor, one a column for a DataFrame
+    categories : the legal values of each categorical column, by position
+
+    Examples
+    --------
+    >>> frame = pd.DataFrame({"size": [1.5, 2.0], "kind": ["tcp", "udp"]})
+    >>> Schema.infer(frame).cells(pd.DataFrame({"kind": ["UDP", "icmp"], "size": [3, 4]}))
+    tensor([[ 3.,  1.],
+            [ 4., -1.]], dtype=torch.float64)
+    """
+
+    form: str
+    shape: list[int]
+    names: list[Any] | None
+    dtypes: list[str]
+    categories: dict[int, list[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def infer(cls, X: Rows) -> Schema:
+        """Describe training rows. Text and pandas categories are categorical."""
+        shape, width = list(X.shape[1:]), math.prod(X.shape[1:])
+        if not 0 < width <= MAX_COLUMNS:
+            raise ValueError(
+                f"X has {width} feature(s) (shape={tuple(X.shape)}) while a minimum of 1 is "
+                f"required, and at most {MAX_COLUMNS:,} are supported."
+            )
+        if isinstance(X, Tensor):
+            return cls("tensor", shape, None, [str(X.dtype).removeprefix("torch.")])
+        if isinstance(X, pd.DataFrame):
+            names = [_plain(name) for name in X.columns]
+            return cls("frame", shape, names, [str(t) for t in X.dtypes], _categories(X))
+        text = {} if X.dtype.kind in "biuf" else _categories(pd.DataFrame(X))
+        return cls("array", shape, None, [X.dtype.name if X.dtype.kind in "biuf" else "O"], text)
+
+    @cached_property
+    def width(self) -> int:
+        """The number of cells in a row."""
+        return math.prod(self.shape)
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The positions of the columns that are not categorical."""
+        return [column for column in range(self.width) if column not in self.categories]
+
+    def name(self, column: int) -> Any:
+        """Return a column's name, or its position when it has none."""
+        return column if self.names is None else self.names[column]
+
+    def blocks(self, X: Any) -> Iterator[Rows]:
+        """Cut rows into blocks whose cells and one-hot vectors take bounded memory."""
+        rows = as_rows(X)
+        size = max(_BLOCK_CELLS // (self.width + sum(map(len, self.categories.values()))), 256)
+        return (take(rows, slice(i, i + size)) for i in range(0, max(len(rows), 1), size))
+
+    def _columns_in(self, X: Rows) -> list[int]:
+        """Locate our columns in `X`: by name between DataFrames, else by position."""
+        if isinstance(X, pd.DataFrame) and self.names is not None:
+            found = positions(self.names, [_plain(name) for name in X.columns])
+            if UNSEEN not in found:
+                return found
+            if not isinstance(X.columns, pd.RangeIndex):
+                absent = [name for name, at in zip(self.names, found, strict=True) if at == UNSEEN]
+                more = f" (and {len(absent) - 1} more)" if absent[1:] else ""
+                raise ValueError(f"column {absent[0]!r}{more} was in the training rows, not here.")
+        width = math.prod(X.shape[1:])
+        if width != self.width:
+            raise ValueError(
+                f"X has {width} features, but Defense is expecting {self.width} features as input."
+            )
+        axes = [[size for size in shape if size > 1] for shape in (X.shape[1:], self.shape)]
+        if min(map(len, axes)) > 1 and axes[0] != axes[1]:
+            raise ValueError(f"rows have shape {tuple(X.shape[1:])}, not {tuple(self.shape)}.")
+        return list(range(width))
+
+    def cells(self, X: Rows) -> Tensor:
+        """Read rows as cells, shaped (n_rows, width). A tensor keeps its device and graph."""
+        columns = self._columns_in(X)
+        if not self.categories and isinstance(X, Tensor):
+            return X.flatten(1).double()
+        if not self.categories and isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
+            return torch.from_numpy(X.reshape(len(X), self.width).astype(np.float64, order="C"))
+        frame = pd.DataFrame(X.detach().cpu().numpy() if isinstance(X, Tensor) else X)
+        cells = np.empty((len(frame), self.width))
+        for column, position in enumerate(columns):
+            values = frame.iloc[:, position]
+            if column in self.categories:
+                codes, found = pd.factorize(values)
+                known = positions([_plain(value) for value in found], self.categories[column])
+                cells[:, column] = np.array([*known, np.nan])[codes]
+            else:
+                cells[:, column] = _numbers(values, self.name(column))
+        return torch.from_numpy(cells)
+
+    def rows(self, cells: Tensor) -> Rows:
+        """Write cells in the form of the training rows, as a model fitted to those expects."""
+        if self.form == "tensor":
+            return _cast_tensor(cells, getattr(torch, self.dtypes[0])).view(-1, *self.shape)
+        if self.form == "array":
+            return self._array(cells, np.dtype(self.dtypes[0])).reshape(-1, *self.shape)
+        assert self.names is not None
+        return pd.DataFrame(dict(zip(self.names, self._series(cells, self.dtypes), strict=True)))
+
+    def rows_like(self, cells: Tensor, X: Rows) -> Rows:
+        """Write cells in the form of `X`: its type, index, column order and extra columns."""
+        if isinstance(X, Tensor):
+            return _cast_tensor(cells.to(X.device), X.dtype).view(X.shape)
+        if isinstance(X, np.ndarray):
+            return self._array(cells, X.dtype).reshape(X.shape)
+        columns = self._columns_in(X)
+        series = dict(zip(columns, self._series(cells, X.dtypes.iloc[columns]), strict=True))
+        frame = pd.DataFrame({i: series.get(i, X.iloc[:, i].array) for i in range(X.shape[1])})
+        return frame.set_axis(X.columns, axis=1).set_axis(X.index)
+
+    def _array(self, cells: Tensor, dtype: np.dtype) -> np.ndarray:
+        if self.categories:
+            return pd.DataFrame(dict(enumerate(self._series(cells, ["O"] * self.width)))).to_numpy()
+        return np.asarray(_cast(cells.detach().cpu().numpy(), dtype))
+
+    def _series(self, cells: Tensor, dtypes: Any) -> Iterator[Any]:
+        columns = cells.detach().cpu().numpy().T
+        for column, (values, dtype) in enumerate(zip(columns, dtypes, strict=True)):
+            if column not in self.categories:
+                yield _cast(values, types.pandas_dtype(dtype))
+                continue
+            codes = np.nan_to_num(values, nan=UNSEEN).astype(int)
+            series = pd.Series(pd.Categorical.from_codes(codes, pd.Index(self.categories[column])))
+            if dtype != "category":
+                is_text = str(dtype) in ("str", "string")
+                series = series.astype(dtype if is_text else object)
+            yield series
+
+
+def _plain(value: Any) -> Any:
+    """Return a name or category as something that JSON stores exactly."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+_NUMBER_KINDS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
+
+
+def _categories(frame: pd.DataFrame) -> dict[int, list[Any]]:
+    found = {}
+    for position, (name, column) in enumerate(frame.items()):
+        kind = types.infer_dtype(column.dropna() if column.dtype == object else column)
+        if kind in _NUMBER_KINDS or column.isna().all():
+            continue
+        if kind == "categorical":
+            values = [_plain(value) for value in column.cat.categories]
+        elif kind in ("string", "mixed", "mixed-integer"):
+            if not all(isinstance(cell, str | int | float | np.generic) for cell in column.dropna()):
+                raise TypeError(f"column {name!r}: each argument must be a string or a number.")
+            values = sorted(map(_plain, column.dropna().unique()), key=str)
+        else:
+            raise ValueError(f"column {name!r} holds {kind} values; convert them to numbers.")
+        if is_identifier(column):
+            raise ValueError(
+                f"column {name!r} has {column.nunique():,} different texts in {len(column):,} "
+                "rows, like an identifier; drop it, or convert it to numbers."
+            )
+        if len(values) > MAX_CATEGORIES:
+            raise ValueError(
+                f"column {name!r} has {len(values):,} categories; the limit is {MAX_CATEGORIES:,}."
+            )
+        found[position] = values
+    return found
+
+
+def _numbers(values: pd.Series, name: Any) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        numbers = pd.to_numeric(values.astype(object), errors="coerce")
+        wrong = values[numbers.isna() & values.notna()]
+        if len(wrong):
+            raise ValueError(f"column {name!r} should hold numbers, but has {wrong.iloc[0]!r}.")
+        values = numbers
+    return values.to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def _cast(values: np.ndarray, dtype: Any) -> Any:
+    """Convert to `dtype`, unless that would cut off fractions or missing cells."""
+    plain = getattr(dtype, "numpy_dtype", dtype)
+    if plain.kind not in "biuf":
+        return values.copy()
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(plain)
+    if plain.kind != "f" and not np.array_equal(cast, values):
+        return values.copy()
+    return cast if plain is dtype else pd.array(cast, dtype=dtype)
+
+
+def _cast_tensor(cells: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = cells.to(dtype)
+    return cast if dtype.is_floating_point or torch.equal(cast.double(), cells) else cells

@@ -1,0 +1,301 @@
+"""`Defense`: the scikit-learn face of a guarded classifier."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    OneToOneFeatureMixin,
+    TransformerMixin,
+    clone,
+)
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags, check_consistent_length, check_scalar, column_or_1d
+from torch import Tensor, nn
+
+from pullback.data.codec import Codec
+from pullback.data.schema import Rows, Schema, as_rows, concatenate
+from pullback.defense import storage
+from pullback.defense.classifier import Classifier, needs_fitting
+from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
+from pullback.manifolds import Atlas, Manifold, Task
+from pullback.manifolds.base import make_generator
+
+MAX_CLASSES = 2000
+_PROBE_ROWS = 256
+
+
+class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Pull each row back to the data manifold, classify it, and prove a radius.
+
+    The certificate: no input within `radius` of the row gets another label without being flagged.
+    With no estimator, none gets another label at all. Every unflagged label is the manifold's,
+    and an attacker can force flags.
+
+    Parameters
+    ----------
+    estimator : scikit-learn classifier, torch module or callable, optional
+        A fitted one is never refitted or changed; an unfitted one is cloned and fitted. The scores
+        of a module or callable are in the order of the sorted labels.
+    manifold : Manifold, default=Atlas()
+    epsilon : float or "auto"
+        The L2 budget to harden for, in the units of `scale`. "auto" starts at half the median
+        distance to another class, and is halved while that saves a class's recall.
+    scale : "auto", "standard", None, a number per column, or another defence's `scale_`
+        The units of distance. "auto" leaves images as given and standardises a table, with care
+        for binary, rarely non-zero and heavy-tailed columns. None takes X as given.
+    purify : bool
+        If False, the estimator sees the raw row, and the manifold only guards it.
+    false_alarm_rate : float
+        The share of clean rows that are flagged for distance.
+    device : str or torch.device, optional
+        By default, that of X if it is a tensor, and else the CPU.
+    random_state : int or RandomState, optional
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+    epsilon_ : float
+    scale_ : Scale
+    threshold_ : float
+        Rows further than this from the manifold are flagged.
+    manifold_, estimator_ : the fitted parts
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> defense = Defense(epsilon=0.3, random_state=0).fit(X, y)
+    >>> result = defense.certify([[5.0, 3.4, 1.5, 0.2], [50.0, 3.4, 1.5, 0.2]])
+    >>> int(result.label[0]), bool(result.radius[0] > 0.3), result.flagged.tolist()
+    (0, True, [False, True])
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        manifold: Manifold | None = None,
+        epsilon: float | str = "auto",
+        scale: Any = "auto",
+        purify: bool = True,
+        false_alarm_rate: float = 0.01,
+        device: str | torch.device | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.estimator = estimator
+        self.manifold = manifold
+        self.epsilon = epsilon
+        self.scale = scale
+        self.purify = purify
+        self.false_alarm_rate = false_alarm_rate
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, progress: Callable[[float], None] | None = None) -> Self:
+        """Fit the units, the manifold and the flag's threshold.
+
+        Parameters
+        ----------
+        X : array, tensor or DataFrame of shape (n_rows, ...)
+        y : labels of shape (n_rows,)
+        progress : called from time to time with the share of the work that is done
+        """
+        epsilon = self._check_parameters()
+        X, y = as_rows(X), _as_labels(y)
+        check_consistent_length(X, y)
+        schema, classes = Schema.infer(X), _classes(y)
+        with torch.inference_mode(False), torch.no_grad():
+            cells = schema.cells(X).detach()
+            cells = cells if self.device is None else cells.to(self.device)
+            codec = Codec.fit(schema, cells, self.scale)
+            generator = make_generator(self.random_state, cells.device)
+            classifier, keeps_gaps = None, False
+            if self.estimator is not None:
+                model = self.estimator
+                if needs_fitting(model):
+                    model = clone(model).fit(X.cpu().numpy() if isinstance(X, Tensor) else X, y)
+                classifier, keeps_gaps = _probe(model, codec, cells, classes)
+                classes = classifier.classes
+            vectors, movable, _ = codec.encode(cells)
+            manifold = Atlas() if self.manifold is None else clone(self.manifold)
+            task = Task(epsilon, movable, generator, progress or Task.progress)
+            manifold.fit(vectors, pd.Index(classes).get_indexer(pd.Index(y)), task)
+        # Rows that lie exactly on the manifold must not be flagged for their rounding error.
+        floor = 1e-6 * float(vectors.std(0).norm())
+        threshold = max(calibrate(manifold.held_out_distance_, self.false_alarm_rate), floor)
+        parts = len(classes), threshold, bool(self.purify), keeps_gaps
+        return self._adopt(Guard(codec, manifold, classifier, *parts), classes)
+
+    def _check_parameters(self) -> float | None:
+        """Refuse bad settings, and return epsilon, or None where it is automatic."""
+        rate = self.false_alarm_rate
+        if not (isinstance(rate, Real) and 0 <= float(rate) < 1):
+            raise ValueError(f"false_alarm_rate={rate!r} must be at least 0, and less than 1.")
+        check_scalar(self.purify, "purify", (bool, np.bool_))
+        if not (self.manifold is None or isinstance(self.manifold, Manifold)):
+            raise TypeError(f"manifold={self.manifold!r} must be one such as pb.manifolds.Atlas().")
+        if isinstance(self.epsilon, str) and self.epsilon == "auto":
+            return None
+        if not (isinstance(self.epsilon, Real) and 0 < float(self.epsilon) < np.inf):
+            raise ValueError(f"epsilon={self.epsilon!r} must be 'auto' or a positive number.")
+        return float(self.epsilon)
+
+    def _adopt(self, guard: Guard, classes: np.ndarray) -> Self:
+        self.guard_, self.classes_, self.threshold_ = guard, classes, guard.threshold
+        self.manifold_, self.epsilon_ = guard.manifold, guard.manifold.epsilon_
+        self.estimator_ = guard.classifier.model if guard.classifier else None
+        self.scale_, self.n_features_in_ = guard.codec.scale, guard.codec.schema.width
+        names = guard.codec.schema.names
+        vars(self).pop("feature_names_in_", None)
+        if names is not None and all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, dtype=object)
+        return self
+
+    @property
+    def _guard(self) -> Guard:
+        if not hasattr(self, "guard_"):
+            raise NotFittedError("This Defense is not fitted yet; call fit first.")
+        return self.guard_
+
+    def _blocks(self, X: Any) -> Iterator[tuple[Tensor, Rows]]:
+        codec = self._guard.codec
+        for rows in codec.schema.blocks(X):
+            yield codec.schema.cells(rows).to(codec.low.device), rows
+
+    @torch.no_grad()
+    def _judge(self, X: Any, prove: bool = False) -> Certificate:
+        verdicts = [self.guard_.judge(cells, prove) for cells, _ in self._blocks(X)]
+        label, *rest = (torch.cat(parts).cpu().numpy() for parts in zip(*verdicts, strict=True))
+        return Certificate(self.classes_[label], *rest)
+
+    def certify(self, X: Any) -> Certificate:
+        """Return each row's label, radius, distance and flags, from one pass.
+
+        The radius covers changes to numeric cells, in the units of `scale_`. It is 0 where the
+        estimator and the manifold disagree, and where the row is unreadable.
+        """
+        manifold = self._guard.manifold
+        if not manifold.certifies:
+            message = f"{type(manifold).__name__} cannot prove a radius, so every radius is NaN."
+            warnings.warn(message, stacklevel=2)
+        return self._judge(X, prove=manifold.certifies)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's label: the estimator's if there is one, and else the manifold's."""
+        return self._judge(X).label
+
+    def flag(self, X: Any) -> np.ndarray:
+        """Mark the rows that are far from the manifold, disputed by the estimator or unreadable."""
+        return self._judge(X).flagged
+
+    @torch.no_grad()
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return probabilities shaped (n_rows, n_classes), in the order of `classes_`."""
+        logits = [self.guard_.logits(cells) for cells, _ in self._blocks(X)]
+        return torch.cat(logits).softmax(1).cpu().numpy()
+
+    @torch.no_grad()
+    def transform(self, X: Any) -> Any:
+        """Return the rows pulled back and snapped to legal values, in X's own form and units."""
+        schema = self._guard.codec.schema
+        return concatenate(
+            [schema.rows_like(self.guard_.pull_back(cells), rows) for cells, rows in self._blocks(X)]
+        )
+
+    def as_module(self) -> nn.Module:
+        """Return a torch module from numeric rows in X's units to logits in `classes_` order."""
+        return GuardModule(self._guard)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the defence to one file, atomically and without pickle.
+
+        An estimator that cannot be stored safely is named in a warning, and left out.
+        """
+        storage.save(path, self._guard, self.classes_, self.get_params(deep=False))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        estimator: Any = None,
+        device: str | torch.device | None = None,
+    ) -> Self:
+        """Open a saved defence without running any code from it.
+
+        Pass `estimator` where the file could not store it, or to replace the stored one.
+        """
+        guard, classes, parameters = storage.load(path, estimator, device or "cpu")
+        return cls(**parameters, device=device)._adopt(guard, classes)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, but never those of an estimator that is already fitted."""
+        estimator = params.get("estimator", self.estimator)
+        nested = [name for name in params if name.startswith("estimator__")]
+        if nested and not needs_fitting(estimator):
+            raise ValueError(
+                f"{nested[0]} would change a fitted estimator; pass an unfitted one to tune it."
+            )
+        if self.manifold is None and any(name.startswith("manifold__") for name in params):
+            params.setdefault("manifold", Atlas())
+        return super().set_params(**params)  # type: ignore[no-any-return]
+
+    def __sklearn_clone__(self) -> Self:
+        # A plain clone would throw a fitted estimator's training away.
+        if self.estimator is None or needs_fitting(self.estimator):
+            return super().__sklearn_clone__()  # type: ignore[no-any-return]
+        bare = copy.copy(self)
+        bare.estimator = None
+        twin: Self = clone(bare)
+        twin.estimator = self.estimator
+        return twin
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _as_labels(y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError("Defense requires y to be passed, but the target y is None.")
+    labels: np.ndarray = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
+    if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
+        raise ValueError("y contains NaN, infinity or missing labels; drop those rows.")
+    return labels
+
+
+def _classes(y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind == "O" and not all(isinstance(label, str) for label in y):
+        raise ValueError("Unknown label type: y must hold all numbers or all strings.")
+    classes = np.unique(y)
+    if len(classes) < 2:
+        raise ValueError(f"y has {len(classes)} class in {len(y)} samples; at least 2 are needed.")
+    if y.dtype.kind == "f" and (classes != classes.round()).any():
+        raise ValueError("Unknown label type: y is continuous, and a classifier needs classes.")
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(f"y has {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
+    return classes
+
+
+def _probe(model: Any, codec: Codec, cells: Tensor, classes: np.ndarray) -> tuple[Classifier, bool]:
+    """Wrap `model`, and find out whether it reads the missing cells of the training rows."""
+    sample = cells[:: max(len(cells) // _PROBE_ROWS, 1)]
+    classifier = Classifier.probe(model, codec.schema, sample.where(~sample.isnan(), codec.usual), classes)
+    if not codec.gaps.any():
+        return classifier, False
+    try:
+        _, usable = classifier.labels(sample.masked_fill(codec.gaps, torch.nan))
+    except (ValueError, TypeError):  # how scikit-learn's models and encoders refuse a gap
+        return classifier, False
+    return classifier, bool(usable.all())

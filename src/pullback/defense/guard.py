@@ -1,0 +1,169 @@
+"""The fitted parts of a defence, and one pass of rows through them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pullback.data.codec import Codec, Encoded
+from pullback.defense.classifier import Classifier
+from pullback.manifolds import Manifold, Projection
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    """What a defence says of each row. Every field is an array of shape (n_rows,).
+
+    Attributes
+    ----------
+    label : the predicted class
+    radius : no input nearer to the row gets another label without being flagged
+    distance : from the row to the manifold
+    flagged : any of the next three holds, so the label should not be trusted
+    far : the distance is past the threshold
+    disputed : the estimator and the manifold disagree
+    unreadable : the row has an infinity, no cells, or a category or gap unknown from training
+    """
+
+    label: np.ndarray
+    radius: np.ndarray
+    distance: np.ndarray
+    flagged: np.ndarray
+    far: np.ndarray
+    disputed: np.ndarray
+    unreadable: np.ndarray
+
+
+class Verdict(NamedTuple):
+    """A `Certificate` as tensors, with class indices for labels."""
+
+    label: Tensor
+    radius: Tensor
+    distance: Tensor
+    flagged: Tensor
+    far: Tensor
+    disputed: Tensor
+    unreadable: Tensor
+
+
+def calibrate(distances: Tensor, false_alarm_rate: float) -> float:
+    """Return the distance that a new clean row passes with the given probability.
+
+    It is the conformal quantile of held-out `distances`. Where they are too few to reach that far,
+    an exponential tail, fitted to their upper half, continues past the largest.
+    """
+    if false_alarm_rate == 0:
+        return math.inf
+    ranked, n = distances.sort().values, len(distances)
+    rank = math.ceil((n + 1) * (1 - false_alarm_rate))
+    if rank <= n:
+        return float(ranked[rank - 1])
+    excess = ranked[n // 2 :].mean() - (ranked[n // 2 - 1] if n > 3 else 0)
+    return float(ranked[-1] - excess * math.log(false_alarm_rate * (n + 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """Everything that takes cells to a verdict.
+
+    Attributes
+    ----------
+    threshold : rows further than this from the manifold are flagged
+    keeps_gaps : the classifier reads missing cells, so pulling back leaves them missing
+    """
+
+    codec: Codec
+    manifold: Manifold
+    classifier: Classifier | None
+    n_classes: int
+    threshold: float
+    purify: bool
+    keeps_gaps: bool
+
+    def _purified(self, cells: Tensor, projection: Projection) -> Tensor:
+        pulled = self.codec.decode(projection.points, cells)
+        if self.keeps_gaps:
+            return pulled.masked_fill(cells.isnan() & self.codec.gaps, torch.nan)
+        return pulled
+
+    def pull_back(self, cells: Tensor) -> Tensor:
+        """Return the legal cells nearest to each row's projection."""
+        return self._purified(cells, self.manifold.project(self.codec.encode(cells).vectors))
+
+    def _shown(self, cells: Tensor, encoded: Encoded, projection: Projection) -> Tensor:
+        """Return what the classifier sees. A row that it could not read is always pulled back."""
+        if self.purify:
+            return self._purified(cells, projection)
+        unusable = encoded.unreadable[:, None] | ~(cells.abs() < torch.finfo(torch.float32).max)
+        if self.keeps_gaps:
+            unusable &= encoded.unreadable[:, None] | ~cells.isnan()
+        return self._purified(cells, projection).where(unusable, cells) if unusable.any() else cells
+
+    def judge(self, cells: Tensor, prove: bool = False) -> Verdict:
+        """Label and flag each row. The radius is NaN unless `prove` is set."""
+        encoded = self.codec.encode(cells)
+        if prove:
+            projection = self.manifold.certify(encoded.vectors, encoded.movable)
+        else:
+            projection = self.manifold.project(encoded.vectors)
+        label, disputed = projection.label, torch.zeros_like(encoded.unreadable)
+        if self.classifier is not None and len(cells):
+            label, usable = self.classifier.labels(self._shown(cells, encoded, projection))
+            disputed = ~usable if projection.label is None else ~usable | (label != projection.label)
+        assert label is not None
+        if projection.radius is None:
+            radius = torch.full_like(projection.distance, torch.nan)
+        else:
+            radius = projection.radius.masked_fill(disputed | encoded.unreadable, 0)
+        far = ~(projection.distance <= self.threshold)  # true for NaN too
+        flagged = far | disputed | encoded.unreadable
+        return Verdict(label, radius, projection.distance, flagged, far, disputed, encoded.unreadable)
+
+    def logits(self, cells: Tensor) -> Tensor:
+        """Return float64 logits shaped (n_rows, n_classes), differentiable in the cells.
+
+        Where the classifier has no gradient of its own, the manifold's stands in for it.
+        """
+        encoded = self.codec.encode(cells)
+        if self.classifier is None or not len(cells):
+            return self._manifold_logits(encoded.vectors)
+        shown = self._shown(cells, encoded, self.manifold.project(encoded.vectors))
+        logits = self.classifier.logits(shown)
+        if encoded.vectors.requires_grad and not logits.requires_grad:
+            stand_in = self._manifold_logits(encoded.vectors).nan_to_num(neginf=0.0)
+            logits = logits + (stand_in - stand_in.detach())
+        return logits
+
+    def _manifold_logits(self, vectors: Tensor) -> Tensor:
+        logits = self.manifold.logits(vectors)
+        return nn.functional.pad(logits, (0, self.n_classes - logits.shape[1]), value=-torch.inf)
+
+
+class GuardModule(nn.Module):
+    """A defence as a torch module, from numeric rows in their own units to logits.
+
+    It computes in float64 on the defence's device, and answers in the input's type and place.
+    """
+
+    def __init__(self, guard: Guard) -> None:
+        super().__init__()
+        schema = guard.codec.schema
+        if schema.categories:
+            name = schema.name(next(iter(schema.categories)))
+            raise ValueError(f"as_module takes numbers, but column {name!r} holds categories.")
+        # Not a submodule: train() and to() on this one must never reach the user's estimator.
+        self.guard = guard
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map rows shaped (n_rows, ...) to logits shaped (n_rows, n_classes)."""
+        codec = self.guard.codec
+        logits = self.guard.logits(codec.schema.cells(x).to(codec.low.device))
+        dtype = x.dtype if x.is_floating_point() else torch.float32
+        # Attack libraries subtract logits, so they must be finite in the caller's type.
+        return logits.clamp(min=-math.sqrt(torch.finfo(dtype).max)).to(x.device, dtype)

@@ -1,0 +1,247 @@
+"""A manifold of flat charts, with exact projection and a certified radius."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
+from typing import Self
+
+import torch
+from sklearn.utils import check_scalar
+from torch import Tensor
+
+from pullback.data.archive import prefixed, section
+from pullback.manifolds.base import Manifold, Projection, Task, make_generator, starting_epsilon
+from pullback.manifolds.certificate import ORTHONORMAL_TOLERANCE, Prover
+from pullback.manifolds.charts import Charts
+from pullback.manifolds.covering import cover
+from pullback.manifolds.refinement import Rows, refine
+
+_MAX_ROWS = 200_000  # the schedule would visit no more than this twice
+_TRIAL_SHARE = 0.2  # of the steps, for each setting that is tried
+_MAX_HALVINGS = 4
+
+
+class Atlas(Manifold):
+    """Bounded flat charts that cover each class, and so have the data's pieces and loops.
+
+    It holds two sets. The *faithful* charts lie on the data, and give the projection, the distance
+    and the samples. The *refined* charts start as a copy and are trained for the certified radius;
+    the nearest of them gives the class.
+
+    Parameters
+    ----------
+    n_charts : int, optional
+        Charts for each class. By default, about the root of its number of rows.
+    dimension : int, optional
+        Tangent directions of a chart. By default, those that stand out from the local noise.
+    steps : int, optional
+        Steps of refinement. By default they grow with the number of rows. With 0, the faithful
+        charts give the class too.
+
+    Attributes
+    ----------
+    faithful_, refined_ : Charts
+        Positions are relative to `origin_`.
+    temperature_ : float
+        A class's logit is minus its squared distance over this.
+
+    Examples
+    --------
+    >>> x = torch.tensor([[0.0, 0.0], [2.0, 0.0], [0.0, 4.0], [2.0, 4.0]], dtype=torch.float64)
+    >>> atlas = Atlas(n_charts=1, dimension=0, steps=0).fit(x.repeat(500, 1), [0, 0, 1, 1] * 500)
+    >>> found = atlas.certify(torch.tensor([[1.0, 0.5]], dtype=torch.float64))
+    >>> int(found.label), round(float(found.distance), 1), round(float(found.radius), 1)
+    (0, 0.5, 1.5)
+    """
+
+    certifies = True
+
+    def __init__(
+        self, n_charts: int | None = None, dimension: int | None = None, steps: int | None = None
+    ) -> None:
+        self.n_charts = n_charts
+        self.dimension = dimension
+        self.steps = steps
+
+    def _fit(self, x: Tensor, y: Tensor, held_out: Tensor, task: Task) -> None:
+        for name, low, high in ("n_charts", 1, None), ("dimension", 0, x.shape[1]), ("steps", 0, None):
+            if getattr(self, name) is not None:
+                check_scalar(getattr(self, name), name, Integral, min_val=low, max_val=high)
+        generator, movable = task.generator, task.movable
+        if len(x) > _MAX_ROWS:
+            odds = y.bincount()[y] ** -0.5  # so that rare classes keep their rows
+            keep = torch.multinomial(odds * ~held_out, min(_MAX_ROWS, int((~held_out).sum())), generator=generator)
+            keep = torch.cat([keep, held_out.nonzero()[:, 0]])
+            x, y, held_out = x[keep], y[keep], held_out[keep]
+            movable = None if movable is None else movable[keep]
+        # Distances come from products of coordinates, which lose digits far from the origin.
+        self.origin_ = x.median(0).values
+        x = x - self.origin_
+        self.epsilon_ = task.epsilon or starting_epsilon(x, y, generator)
+        self.faithful_ = cover(x[~held_out], y[~held_out], generator, self.n_charts, self.dimension)
+        cell = self.faithful_.nearest_of_class(x, y)
+        # With a row or two in each class there is none to spare.
+        checked = held_out if held_out.any() else ~held_out
+        check_x, check_y = x[checked], y[checked]
+
+        steps = min(2200, 40 * math.isqrt(len(x))) if self.steps is None else self.steps
+        charts = self.faithful_
+        if steps:
+            kept = None if movable is None else movable[~held_out]
+            rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out])
+            trial_steps = math.ceil(_TRIAL_SHARE * steps)
+            charts, protected = self._choose(rows, check_x, check_y, trial_steps, task)
+        label = charts.labels[charts.nearest(check_x)]
+        self.held_out_distance_ = self._residual(check_x, label).norm(dim=1)
+        accuracy = (int((label == check_y).sum()) + 1) / (len(label) + 2)
+        if steps:
+            rows = Rows.link(x, y, movable, cell)
+            progress = _within(task.progress, _TRIAL_SHARE, 1)
+            charts = refine(charts, rows, self.epsilon_, steps - trial_steps + 1, protected, generator, progress)
+        self._set_refined(charts)
+        self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
+
+    def _choose(
+        self, rows: Rows, x: Tensor, y: Tensor, steps: int, task: Task
+    ) -> tuple[Charts, Tensor]:
+        """Try short fits until no class of the held-out `x`, `y` is sacrificed to the radius.
+
+        A class that falls well under the faithful charts' recall becomes protected, and an
+        automatic epsilon is halved for as long as that helps.
+        """
+        sizes = y.bincount(minlength=self.n_classes_)
+
+        def hits(charts: Charts) -> Tensor:
+            return y[charts.labels[charts.nearest(x)] == y].bincount(minlength=self.n_classes_)
+
+        def attempt(epsilon: float, protected: Tensor) -> tuple[Charts, Tensor]:
+            progress = _within(task.progress, 0, _TRIAL_SHARE)
+            charts = refine(start, rows, epsilon, steps, protected, task.generator, progress)
+            return charts, (needed - hits(charts)).clamp(min=0)
+
+        k = self.faithful_.dimension if self.dimension is not None else min(self.faithful_.dimension, 8)
+        tangents, widths = self.faithful_.tangents[:, :k], self.faithful_.half_widths[:, :k]
+        start = replace(self.faithful_, tangents=tangents.contiguous(), half_widths=1.2 * widths)
+        reference = hits(self.faithful_)
+        misses = sizes - reference
+        if task.epsilon is None:
+            needed = reference - 0.02 * sizes - 0.3 * misses - (misses + 1).sqrt()
+        else:
+            # The user chose to pay for this budget, so only giving a class up counts.
+            needed = reference / 2 - 1
+        charts, shortfall = attempt(self.epsilon_, torch.zeros_like(sizes, dtype=torch.bool))
+        protected = shortfall > 0
+        for _ in range(_MAX_HALVINGS if task.epsilon is None else 0):
+            if not shortfall.any():
+                break
+            smaller, remaining = attempt(self.epsilon_ / 2, protected)
+            if remaining.sum() >= shortfall.sum():
+                break
+            charts, shortfall, self.epsilon_ = smaller, remaining, self.epsilon_ / 2
+            protected = protected | (shortfall > 0)
+        return charts, protected
+
+    def _set_refined(self, charts: Charts) -> None:
+        self.refined_, self._prover = charts, Prover(charts)
+
+    def _residual(self, x: Tensor, label: Tensor) -> Tensor:
+        return self.faithful_.locate(self.faithful_.nearest_of_class(x, label), x)[0]
+
+    def _landing(self, x: Tensor, winner: Tensor, radius: Tensor | None = None) -> Projection:
+        label = self.refined_.labels[winner]
+        residual = self._residual(x, label)
+        return Projection(x - residual + self.origin_, residual.norm(dim=1), label, radius)
+
+    def project(self, x: Tensor) -> Projection:
+        """Classify by the refined charts, then land on that class's nearest faithful chart."""
+        x = x - self.origin_
+        return self._landing(x, self.refined_.nearest(x))
+
+    def certify(self, x: Tensor, movable: Tensor | None = None) -> Projection:
+        """Project, and prove a radius for changes to the `movable` coordinates."""
+        x = x.detach() - self.origin_
+        return self._landing(x, *self._prover(x, movable))
+
+    def _class_distances(self, x: Tensor) -> Tensor:
+        charts, parts = self.refined_, []
+        for rows in charts.blocks(x):
+            distances = charts.squared_distances(x[rows])
+            least = distances.new_full((len(distances), self.n_classes_), torch.inf)
+            parts.append(least.scatter_reduce(1, charts.labels.expand_as(distances), distances, "amin"))
+        return torch.cat(parts)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Return ``-d^2 / temperature_`` for each class's nearest refined chart, shifted to 0."""
+        distances = self._class_distances(x - self.origin_)
+        # With the winner at exactly 0, a cast to float32 cannot turn a narrow lead into a tie.
+        return (distances.detach().amin(1, keepdim=True) - distances) / self.temperature_
+
+    def sample(self, n: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """Draw a faithful chart and then a point in it, both uniformly."""
+        charts, device = self.faithful_, self.origin_.device
+        generator = generator or make_generator(None, device)
+        index = torch.randint(len(charts), (n,), generator=generator, device=device)
+        widths = charts.half_widths[index]
+        t = widths * torch.empty_like(widths).uniform_(-1, 1, generator=generator)
+        return self.origin_ + charts.centres[index] + charts.combine(index, t), charts.labels[index]
+
+    def state(self) -> dict[str, Tensor]:
+        """Return both sets of charts, and what places and scores them."""
+        return {
+            **prefixed(self.faithful_.state(), "faithful"),
+            **prefixed(self.refined_.state(), "refined"),
+            "origin": self.origin_,
+            "temperature": self.origin_.new_tensor(self.temperature_),
+            "epsilon": self.origin_.new_tensor(self.epsilon_),
+        }
+
+    def load_state(self, state: dict[str, Tensor]) -> Self:
+        """Become the atlas that gave `state`, after checking all that the proof assumes."""
+        self.origin_ = state["origin"]
+        self.temperature_, self.epsilon_ = float(state["temperature"]), float(state["epsilon"])
+        if not all(part.isfinite().all() for part in state.values()) or self.temperature_ <= 0:
+            raise ValueError("the atlas holds numbers that are out of range")
+        self.faithful_, refined = (
+            _checked(Charts(**section(state, name)), self.origin_) for name in ("faithful", "refined")
+        )
+        if not torch.equal(self.faithful_.labels.unique(), refined.labels.unique()):
+            raise ValueError("the two sets of charts have different classes")
+        self.n_classes_ = int(refined.labels.max()) + 1
+        self._set_refined(refined)
+        return self
+
+
+def _checked(charts: Charts, origin: Tensor) -> Charts:
+    n, k, d = charts.tangents.shape
+    numbers = origin, charts.centres, charts.half_widths, charts.tangents
+    if (
+        [part.shape for part in (*numbers[:3], charts.labels)] != [(d,), (n, d), (n, k), (n,)]
+        or {part.dtype for part in numbers} != {torch.float64}
+        or charts.labels.dtype != torch.long
+        or k > d
+        or (charts.labels < 0).any()
+        or (charts.half_widths < 0).any()
+    ):
+        raise ValueError("the charts' shapes, types or signs are wrong")
+    error = charts.tangents @ charts.tangents.mT - torch.eye(k, device=origin.device)
+    if (error.abs() > ORTHONORMAL_TOLERANCE).any():
+        raise ValueError("the charts' tangents are not orthonormal, so no radius would be a proof")
+    return charts
+
+
+def _within(progress: Callable[[float], None], start: float, end: float) -> Callable[[float], None]:
+    return lambda done: progress(start + done * (end - start))
+
+
+def _temperature(distances: Tensor, accuracy: float) -> float:
+    """Find the temperature at which the mean confidence equals the held-out `accuracy`."""
+    gaps = distances - distances.amin(1, keepdim=True)
+    rivals = gaps[(gaps > 0) & gaps.isfinite()]
+    middle, step = (float(rivals.median()) if len(rivals) else 1.0), 6.0
+    for _ in range(16):
+        confidence = float((-gaps / middle).softmax(1).amax(1).mean())
+        middle, step = middle * math.exp(step if confidence > accuracy else -step), step / 2
+    return middle

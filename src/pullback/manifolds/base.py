@@ -1,0 +1,144 @@
+"""The interface that the defence, the audit and the attacks use."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from torch import Tensor
+
+_HELD_OUT_SHARE = 0.2
+_MAX_HELD_OUT = 5000
+
+
+class Projection(NamedTuple):
+    """Where rows land on a manifold.
+
+    Attributes
+    ----------
+    points : Tensor of shape (n_rows, d)
+    distance : Tensor of shape (n_rows,)
+    label : Tensor of shape (n_rows,), or None from a manifold without classes
+    radius : Tensor of shape (n_rows,), or None unless asked for and provable
+        No input nearer to the row than this gets another label.
+    """
+
+    points: Tensor
+    distance: Tensor
+    label: Tensor | None = None
+    radius: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a manifold is fitted for.
+
+    Attributes
+    ----------
+    epsilon : the L2 budget to harden for, or None to choose one
+    movable : which coordinates of each row an attacker can change; None for all
+    generator : the source of all randomness, on the rows' device
+    progress : called with the share of the work that is done
+    """
+
+    epsilon: float | None = None
+    movable: Tensor | None = None
+    generator: torch.Generator = field(default_factory=lambda: make_generator(None))
+    progress: Callable[[float], None] = lambda done: None
+
+
+class Manifold(BaseEstimator, ABC):
+    """A model of where rows lie. Rows are float64 vectors, and classes count from 0.
+
+    Attributes
+    ----------
+    epsilon_ : float
+        The budget that was given or chosen.
+    held_out_distance_ : Tensor
+        The distances of training rows that were set aside, taken before any fitting to them.
+    """
+
+    certifies: ClassVar[bool] = False
+    epsilon_: float
+    n_classes_: int
+    held_out_distance_: Tensor
+
+    def fit(self, x: Any, y: Any, task: Task | None = None) -> Self:
+        """Fit to rows `x` shaped (n_rows, d) with class indices `y`."""
+        with torch.inference_mode(False), torch.no_grad():
+            x = torch.as_tensor(x).detach().to(torch.float64, copy=True)
+            y = torch.as_tensor(y, device=x.device).to(torch.long, copy=True)
+            task = task or Task(generator=make_generator(None, x.device))
+            self.n_classes_ = int(y.max()) + 1
+            self._fit(x, y, _hold_out(y, task.generator), task)
+        return self
+
+    @abstractmethod
+    def _fit(self, x: Tensor, y: Tensor, held_out: Tensor, task: Task) -> None:
+        """Fit, and set `epsilon_` and `held_out_distance_`. `held_out` is a mask of rows."""
+
+    @abstractmethod
+    def project(self, x: Tensor) -> Projection:
+        """Pull rows back onto the manifold."""
+
+    def certify(self, x: Tensor, movable: Tensor | None = None) -> Projection:
+        """Project, and prove a radius for changes to the `movable` coordinates."""
+        raise NotImplementedError(f"{type(self).__name__} cannot prove a radius.")
+
+    @abstractmethod
+    def logits(self, x: Tensor) -> Tensor:
+        """Score the classes, shaped (n_rows, n_classes). The largest is the projection's label."""
+
+    @abstractmethod
+    def sample(self, n: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """Draw `n` points of the manifold, and return them with their classes."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors that `load_state` needs."""
+
+    @abstractmethod
+    def load_state(self, state: dict[str, Tensor]) -> Self:
+        """Become the fitted manifold that gave `state`; raise ValueError if it is unsound."""
+
+
+def make_generator(random_state: Any, device: torch.device | str = "cpu") -> torch.Generator:
+    """Turn scikit-learn's kind of `random_state` into a generator; None draws a fresh seed."""
+    generator = torch.Generator(device)
+    if random_state is None:
+        generator.seed()
+        return generator
+    return generator.manual_seed(int(check_random_state(random_state).randint(2**31 - 1)))
+
+
+def starting_epsilon(x: Tensor, y: Tensor, generator: torch.Generator) -> float:
+    """Return half the median distance from a row to the nearest row of another class."""
+    order = torch.randperm(len(x), generator=generator, device=x.device)[:20_000]
+    x, y = x[order] - x[order[0]], y[order]
+    nearest = torch.cat(
+        [
+            torch.cdist(x[rows], x).masked_fill(y[rows, None] == y, torch.inf).amin(1)
+            for rows in torch.arange(min(len(x), 1000), device=x.device).split(100)
+        ]
+    )
+    # A row that two classes share says nothing about the gap between them.
+    nearest = nearest[(nearest > 1e-7 * x.norm(dim=1).median()) & nearest.isfinite()]
+    return float(nearest.median()) / 2 if len(nearest) else 1.0
+
+
+def _hold_out(y: Tensor, generator: torch.Generator) -> Tensor:
+    """Mark a random share of each class, and never all of one."""
+    order = torch.randperm(len(y), generator=generator, device=y.device)
+    order = order[y[order].argsort(stable=True)]
+    sizes = y.bincount()
+    rank = torch.arange(len(y), device=y.device) - (sizes.cumsum(0) - sizes)[y[order]]
+    # Classes share the cap in proportion, so that the rows set aside represent the whole.
+    quota = (sizes * min(_HELD_OUT_SHARE, _MAX_HELD_OUT / len(y)) + 0.6).floor()
+    held_out = torch.empty_like(y, dtype=torch.bool)
+    held_out[order] = rank < quota[y[order]]
+    return held_out

@@ -1,0 +1,144 @@
+"""Bounded flat charts, and exact projection onto them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+# Numbers in the largest temporary. On a CPU it should stay in cache; a GPU wants few launches.
+_CPU_BLOCK = 1 << 19
+_GPU_BLOCK = 1 << 26
+
+
+def blocks(x: Tensor, width: int, at_least: int = 1) -> Iterator[slice]:
+    """Cut the rows of `x` into slices for work that needs `width` numbers a row."""
+    size = max(at_least, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // max(width, 1))
+    return (slice(start, start + size) for start in range(0, max(len(x), 1), size))
+
+
+@dataclass(frozen=True, eq=False)
+class Charts:
+    """Boxes of dimension k in a space of dimension d, each belonging to one class.
+
+    Chart j is the set ``c + U't`` with ``|t| <= h`` in each coordinate, so the nearest
+    point to x has ``t = clip(U (x - c), -h, h)``.
+
+    Attributes
+    ----------
+    centres : Tensor of shape (n_charts, d)
+    tangents : Tensor of shape (n_charts, k, d), with orthonormal rows
+    half_widths : Tensor of shape (n_charts, k)
+    labels : Tensor of shape (n_charts,)
+
+    Examples
+    --------
+    >>> t = torch.tensor
+    >>> segment = Charts(t([[0.0, 0.0]]), t([[[1.0, 0.0]]]), t([[2.0]]), t([0]))
+    >>> segment.squared_distances(t([[1.0, 3.0], [5.0, 4.0]]))
+    tensor([[ 9.],
+            [25.]])
+    """
+
+    centres: Tensor
+    tangents: Tensor
+    half_widths: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Tensor) -> Charts:
+        return Charts(*(part[index] for part in self.state().values()))
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors that define the charts, by name."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def join(cls, groups: list[Charts]) -> Charts:
+        """Concatenate groups of charts of equal dimension."""
+        parts = zip(*(group.state().values() for group in groups), strict=True)
+        return cls(*map(torch.cat, parts))
+
+    @property
+    def dimension(self) -> int:
+        """The number of tangent directions, k."""
+        return self.tangents.shape[1]
+
+    def blocks(self, x: Tensor) -> Iterator[slice]:
+        """Cut the rows of `x` so that `squared_distances` needs bounded memory."""
+        return blocks(x, len(self) * (self.dimension + 1), at_least=256)
+
+    @cached_property
+    def _product_form(self) -> tuple[Tensor, Tensor, Tensor]:
+        # Charts run along the last axis, so that each pass over the product is vectorised.
+        weight = torch.cat([-2 * self.centres[None], self.tangents.transpose(0, 1)])
+        bias = -torch.linalg.vecdot(weight, self.centres)
+        bias[0] /= 2
+        return weight.flatten(0, 1), bias.flatten(), self.half_widths.T.contiguous()
+
+    def squared_distances(self, x: Tensor) -> Tensor:
+        """Return ``|x - c|^2 + t.(t - 2s)`` with ``s = U (x - c)``, shaped (n_rows, n_charts)."""
+        weight, bias, half_widths = self._product_form
+        product = torch.addmm(bias, x, weight.T).view(len(x), self.dimension + 1, len(self))
+        total = product[:, 0] + x.square().sum(1, keepdim=True)
+        for s, h in zip(product[:, 1:].unbind(1), half_widths, strict=True):
+            t = s.clamp(-h, h)
+            total.addcmul_(t, t.sub(s, alpha=2))
+        return total
+
+    def along(self, index: Tensor, vectors: Tensor) -> Tensor:
+        """Return ``U v`` for each chart in `index` and its own vector, shaped (n, k)."""
+        parts = [
+            torch.bmm(vectors[rows, None], self.tangents.index_select(0, index[rows]).mT)[:, 0]
+            for rows in blocks(vectors, self.tangents[0].numel())
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def combine(self, index: Tensor, weights: Tensor) -> Tensor:
+        """Return ``U't`` for each chart in `index` and its own coordinates, shaped (n, d)."""
+        if not self.dimension:
+            return self.centres.new_zeros(len(index), self.centres.shape[1])
+        # A weighted look-up, which never copies the tangents of each row's chart.
+        table = self.tangents.flatten(0, 1)
+        return embedding_bag(self.tangent_rows(index), table, mode="sum", per_sample_weights=weights)
+
+    def tangent_rows(self, index: Tensor) -> Tensor:
+        """Number the tangents of each chart in `index` among all tangents, shaped (n, k)."""
+        return index[:, None] * self.dimension + torch.arange(self.dimension, device=index.device)
+
+    def locate(self, index: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Project each row onto its own chart in `index`.
+
+        Returns the residual ``x - p``, and the coordinates ``t`` after and ``s`` before clipping.
+        """
+        offset = x - self.centres.index_select(0, index)
+        s = self.along(index, offset)
+        h = self.half_widths.index_select(0, index)
+        t = s.clamp(-h, h)
+        return offset - self.combine(index, t), t, s
+
+    def nearest(self, x: Tensor) -> Tensor:
+        """Return the index of each row's nearest chart."""
+        x = x.detach()
+        return torch.cat([self.squared_distances(x[rows]).min(1).indices for rows in self.blocks(x)])
+
+    @cached_property
+    def _by_class(self) -> dict[int, tuple[Tensor, Charts]]:
+        groups = {c: (self.labels == c).nonzero()[:, 0] for c in self.labels.unique().tolist()}
+        return {label: (index, self[index]) for label, index in groups.items()}
+
+    def nearest_of_class(self, x: Tensor, labels: Tensor) -> Tensor:
+        """Return the index of each row's nearest chart among those with the row's label."""
+        nearest = torch.empty_like(labels)
+        sorted_labels, order = labels.sort()
+        present, counts = sorted_labels.unique_consecutive(return_counts=True)
+        for label, rows in zip(present.tolist(), order.split(counts.tolist()), strict=True):
+            index, charts = self._by_class[label]
+            nearest[rows] = index[charts.nearest(x.index_select(0, rows))]
+        return nearest

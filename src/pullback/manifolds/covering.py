@@ -1,0 +1,117 @@
+"""Cover each class with charts that stay on its rows: k-means cells and local PCA."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from pullback.manifolds.charts import Charts
+
+MAX_CHARTS = 1000
+MAX_CHARTS_PER_CLASS = 64
+MAX_DIMENSION = 32
+_ROWS_PER_CHART = 100  # more rows than this barely move a chart
+_NEIGHBOURHOOD = 4  # tangents come from this many cells' worth of rows; one cell is too noisy
+_HALF_WIDTH = 1.8  # in standard deviations: a uniform segment ends at the root of 3
+
+
+def cover(
+    x: Tensor,
+    y: Tensor,
+    generator: torch.Generator,
+    n_charts: int | None = None,
+    dimension: int | None = None,
+) -> Charts:
+    """Fit `n_charts` charts of the given `dimension` to each class of `y`.
+
+    By default a class of n rows gets about the root of n charts, and the dimension is the number
+    of local principal directions that stand out from noise.
+    """
+    labels, sizes = y.unique(return_counts=True)
+    counts = sizes.sqrt().minimum(sizes / 4).clamp(max=MAX_CHARTS_PER_CLASS)
+    counts = (counts * (MAX_CHARTS / counts.sum()).clamp(max=1)).ceil().long()
+    if n_charts is not None:
+        counts = sizes.clamp(max=n_charts)
+    classes = []
+    for label, count in zip(labels.tolist(), counts.tolist(), strict=True):
+        members = (y == label).nonzero()[:, 0]
+        order = torch.randperm(len(members), generator=generator, device=x.device)
+        rows = x[members[order[: max(count * _ROWS_PER_CHART, 2000)]]]
+        classes.append(_Cells(rows, label, _spread_seeds(rows, count, generator), rows))
+    if dimension is None:
+        found = torch.tensor([cells.dimension() for cells in classes], device=x.device)
+        dimension = int(found.repeat_interleave(counts).median())
+    return Charts.join([cells.sliced(dimension).charts(dimension) for cells in classes])
+
+
+def _spread_seeds(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Draw k-means++ seeds from shuffled rows; fewer if there are fewer distinct rows."""
+    seeds = [rows[0]]
+    gaps = (rows - rows[0]).square().sum(1)
+    while len(seeds) < count and gaps.any():
+        seeds.append(rows[torch.multinomial(gaps, 1, generator=generator)[0]])
+        gaps = gaps.minimum((rows - seeds[-1]).square().sum(1))
+    return torch.stack(seeds)
+
+
+def _cell_means(values: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Average `values` in each occupied cell, and renumber the cells without gaps."""
+    cell = cell.unique(return_inverse=True)[1]
+    # A product, because scattered sums on a GPU add in a different order each time.
+    members = torch.nn.functional.one_hot(cell).T.to(values.dtype)
+    return members @ values / members.sum(1, keepdim=True), cell
+
+
+class _Cells:
+    """One class's rows, grouped by k-means on `guide`, with each group's principal directions."""
+
+    def __init__(self, rows: Tensor, label: int, seeds: Tensor, guide: Tensor) -> None:
+        self.rows, self.label = rows, label
+        for _ in range(8):
+            seeds, cell = _cell_means(guide, torch.cdist(guide, seeds).min(1).indices)
+        self.centres, self.cell = _cell_means(rows, cell)
+        self.size = min(len(rows), _NEIGHBOURHOOD * math.ceil(len(rows) / len(seeds)))
+        near = rows[torch.cdist(self.centres, rows).topk(self.size, largest=False).indices]
+        self.middles = near.mean(1)
+        _, self.spreads, self.axes = torch.linalg.svd(
+            near - self.middles[:, None], full_matrices=False
+        )
+
+    def dimension(self) -> int:
+        """Count the directions above both the mean variance and the noise in the later ones."""
+        d = int((self.rows != self.rows[0]).any(0).sum())
+        variance = self.spreads.square()
+        variance = (variance / variance.sum(1, keepdim=True)).nan_to_num().mean(0)
+        variance = variance[: max(d - 1, 0)][:MAX_DIMENSION]
+        rank = torch.arange(1, len(variance) + 1, device=variance.device)
+        # Marchenko-Pastur: how far above its mean the top variance of pure noise reaches.
+        noise = (1 - variance.cumsum(0)) / (d - rank) * (1 + math.sqrt(d / self.size)) ** 2
+        clear = rank[(variance > noise) & (variance * d > 1)]
+        return int(clear[-1]) if len(clear) else 1
+
+    def _tangents(self, k: int) -> Tensor:
+        if k <= self.axes.shape[1]:
+            return self.axes[:, :k]
+        # Too few rows to span k directions: any orthonormal completion will do.
+        padded = torch.nn.functional.pad(self.axes, (0, 0, 0, k - self.axes.shape[1]))
+        return torch.linalg.qr(padded.mT).Q.mT
+
+    def _unbounded(self, centres: Tensor, k: int) -> Charts:
+        widths = centres.new_full((len(centres), k), math.inf)
+        labels = self.cell.new_full((len(centres),), self.label)
+        return Charts(centres, self._tangents(k).contiguous(), widths, labels)
+
+    def sliced(self, k: int) -> _Cells:
+        """Regroup on flattened rows, so that cells cut across the noise and do not tile it."""
+        residual, _, _ = self._unbounded(self.middles, k).locate(self.cell, self.rows)
+        flattened = self.rows - residual
+        return _Cells(self.rows, self.label, _cell_means(flattened, self.cell)[0], flattened)
+
+    def charts(self, k: int) -> Charts:
+        """Give each cell a chart that is as wide as its rows."""
+        flats = self._unbounded(self.centres, k)
+        _, t, _ = flats.locate(self.cell, self.rows)
+        half_widths = _HALF_WIDTH * _cell_means(t.square(), self.cell)[0].sqrt()
+        return Charts(flats.centres, flats.tangents, half_widths, flats.labels)
