@@ -126,7 +126,9 @@ class Codec:
         # One cheap test settles the usual case. NaN fails it too.
         ordinary = not len(cells) or bool(cells.detach().abs().amax() <= _LARGEST)
         if ordinary and not self.schema.categories and not self._has_gaps:
-            return Encoded(self.scale.apply(cells), None, cells.new_zeros(len(cells), dtype=torch.bool))
+            return Encoded(
+                self.scale.apply(cells), None, cells.new_zeros(len(cells), dtype=torch.bool)
+            )
         missing, present = cells.isnan(), cells.abs() <= _LARGEST
         unreadable = (~present & ~(missing & self.gaps)).any(1) | missing.all(1)
         parts = [self.scale.apply(cells.where(present, self.usual))[:, self.schema.numeric]]

@@ -82,7 +82,9 @@ def _check(item: Any, width: float, seen: set[tuple[int, float]]) -> None:
         _check_nodes(split, item.children_left, item.children_right, item.feature, width)
     elif isinstance(item, TreePredictor):
         nodes = item.nodes
-        _check_nodes(nodes["is_leaf"] == 0, nodes["left"], nodes["right"], nodes["feature_idx"], width)
+        _check_nodes(
+            nodes["is_leaf"] == 0, nodes["left"], nodes["right"], nodes["feature_idx"], width
+        )
         bitsets = nodes["bitset_idx"][nodes["is_categorical"] != 0]
         if (bitsets >= len(item.raw_left_cat_bitsets)).any():
             raise ValueError("a tree refers to a category set that does not exist")

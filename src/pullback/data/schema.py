@@ -239,7 +239,9 @@ def _categories(frame: pd.DataFrame) -> dict[int, list[Any]]:
         if kind == "categorical":
             values = [_plain(value) for value in column.cat.categories]
         elif kind in ("string", "mixed", "mixed-integer"):
-            if not all(isinstance(cell, str | int | float | np.generic) for cell in column.dropna()):
+            if not all(
+                isinstance(cell, str | int | float | np.generic) for cell in column.dropna()
+            ):
                 raise TypeError(f"column {name!r}: each argument must be a string or a number.")
             values = sorted(map(_plain, column.dropna().unique()), key=str)
         else:

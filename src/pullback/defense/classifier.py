@@ -94,7 +94,11 @@ class Classifier:
             classes = np.arange(scores.shape[1], dtype=classes.dtype)
         if hasattr(model, "decision_function") and not hasattr(model, "predict_proba"):
             return cls(model, schema, classes, "logits")
-        if single and np.isin(scores, classes).all() and (known is None or scores.dtype.kind != "f"):
+        if (
+            single
+            and np.isin(scores, classes).all()
+            and (known is None or scores.dtype.kind != "f")
+        ):
             is_share = scores.dtype.kind == "f" and classes.tolist() == [0, 1]
             return cls(model, schema, classes, "probabilities" if is_share else "labels")
         if scores.dtype.kind not in "biuf" or (single and len(classes) > 2):
@@ -107,7 +111,7 @@ class Classifier:
         return cls(model, schema, classes, "probabilities" if shares else "logits")
 
     def logits(self, cells: Tensor) -> Tensor:
-        """Return float64 logits shaped (n_rows, n_classes), with a gradient if the model has one."""
+        """Return float64 logits shaped (n_rows, n_classes), with the model's gradient, if any."""
         return self._as_logits(_scores(self.model, _input(self.model, self.schema, cells)), cells)
 
     def labels(self, cells: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,7 +173,9 @@ def _input(model: Any, schema: Schema, cells: Tensor) -> Rows:
         found = positions(list(names), list(rows.columns))
         return rows if UNSEEN in found else rows.iloc[:, found].set_axis(names, axis=1)
     if isinstance(rows, pd.DataFrame):
-        return rows if schema.categories or not hasattr(model, "n_features_in_") else rows.to_numpy()
+        return (
+            rows if schema.categories or not hasattr(model, "n_features_in_") else rows.to_numpy()
+        )
     array = rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows
     if names is not None:
         return pd.DataFrame(array, columns=names)

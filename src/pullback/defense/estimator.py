@@ -110,7 +110,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         y : labels of shape (n_rows,)
         progress : called from time to time with the share of the work that is done
         """
-        epsilon = self._check_parameters()
+        epsilon = self.check_parameters()
         X, y = as_rows(X), _as_labels(y)
         check_consistent_length(X, y)
         schema, classes = Schema.infer(X), _classes(y)
@@ -136,7 +136,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         parts = len(classes), threshold, bool(self.purify), keeps_gaps
         return self._adopt(Guard(codec, manifold, classifier, *parts), classes)
 
-    def _check_parameters(self) -> float | None:
+    def check_parameters(self) -> float | None:
         """Refuse bad settings, and return epsilon, or None where it is automatic."""
         rate = self.false_alarm_rate
         if not (isinstance(rate, Real) and 0 <= float(rate) < 1):
@@ -209,7 +209,10 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         """Return the rows pulled back and snapped to legal values, in X's own form and units."""
         schema = self._guard.codec.schema
         return concatenate(
-            [schema.rows_like(self.guard_.pull_back(cells), rows) for cells, rows in self._blocks(X)]
+            [
+                schema.rows_like(self.guard_.pull_back(cells), rows)
+                for cells, rows in self._blocks(X)
+            ]
         )
 
     def as_module(self) -> nn.Module:
@@ -291,7 +294,9 @@ def _classes(y: np.ndarray) -> np.ndarray:
 def _probe(model: Any, codec: Codec, cells: Tensor, classes: np.ndarray) -> tuple[Classifier, bool]:
     """Wrap `model`, and find out whether it reads the missing cells of the training rows."""
     sample = cells[:: max(len(cells) // _PROBE_ROWS, 1)]
-    classifier = Classifier.probe(model, codec.schema, sample.where(~sample.isnan(), codec.usual), classes)
+    classifier = Classifier.probe(
+        model, codec.schema, sample.where(~sample.isnan(), codec.usual), classes
+    )
     if not codec.gaps.any():
         return classifier, False
     try:

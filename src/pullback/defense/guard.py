@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pullback.data.codec import Codec, Encoded
+from pullback.data.codec import Codec
+from pullback.data.schema import UNSEEN
 from pullback.defense.classifier import Classifier
 from pullback.manifolds import Manifold, Projection
 
@@ -95,14 +96,17 @@ class Guard:
         """Return the legal cells nearest to each row's projection."""
         return self._purified(cells, self.manifold.project(self.codec.encode(cells).vectors))
 
-    def _shown(self, cells: Tensor, encoded: Encoded, projection: Projection) -> Tensor:
-        """Return what the classifier sees. A row that it could not read is always pulled back."""
-        if self.purify:
-            return self._purified(cells, projection)
-        unusable = encoded.unreadable[:, None] | ~(cells.abs() < torch.finfo(torch.float32).max)
+    def readable(self, cells: Tensor) -> Tensor:
+        """Return the cells as they are, but pull back those that would make the classifier fail."""
+        unusable = ~(cells.abs() < torch.finfo(torch.float32).max)
         if self.keeps_gaps:
-            unusable &= encoded.unreadable[:, None] | ~cells.isnan()
-        return self._purified(cells, projection).where(unusable, cells) if unusable.any() else cells
+            unusable &= ~(cells.isnan() & self.codec.gaps)
+        for column in self.codec.schema.categories:
+            unusable[:, column] |= cells[:, column] == UNSEEN
+        return self.pull_back(cells).where(unusable, cells) if unusable.any() else cells
+
+    def _shown(self, cells: Tensor, projection: Projection) -> Tensor:
+        return self._purified(cells, projection) if self.purify else self.readable(cells)
 
     def judge(self, cells: Tensor, prove: bool = False) -> Verdict:
         """Label and flag each row. The radius is NaN unless `prove` is set."""
@@ -113,8 +117,10 @@ class Guard:
             projection = self.manifold.project(encoded.vectors)
         label, disputed = projection.label, torch.zeros_like(encoded.unreadable)
         if self.classifier is not None and len(cells):
-            label, usable = self.classifier.labels(self._shown(cells, encoded, projection))
-            disputed = ~usable if projection.label is None else ~usable | (label != projection.label)
+            label, usable = self.classifier.labels(self._shown(cells, projection))
+            disputed = (
+                ~usable if projection.label is None else ~usable | (label != projection.label)
+            )
         assert label is not None
         if projection.radius is None:
             radius = torch.full_like(projection.distance, torch.nan)
@@ -122,7 +128,9 @@ class Guard:
             radius = projection.radius.masked_fill(disputed | encoded.unreadable, 0)
         far = ~(projection.distance <= self.threshold)  # true for NaN too
         flagged = far | disputed | encoded.unreadable
-        return Verdict(label, radius, projection.distance, flagged, far, disputed, encoded.unreadable)
+        return Verdict(
+            label, radius, projection.distance, flagged, far, disputed, encoded.unreadable
+        )
 
     def logits(self, cells: Tensor) -> Tensor:
         """Return float64 logits shaped (n_rows, n_classes), differentiable in the cells.
@@ -132,7 +140,7 @@ class Guard:
         encoded = self.codec.encode(cells)
         if self.classifier is None or not len(cells):
             return self._manifold_logits(encoded.vectors)
-        shown = self._shown(cells, encoded, self.manifold.project(encoded.vectors))
+        shown = self._shown(cells, self.manifold.project(encoded.vectors))
         logits = self.classifier.logits(shown)
         if encoded.vectors.requires_grad and not logits.requires_grad:
             stand_in = self._manifold_logits(encoded.vectors).nan_to_num(neginf=0.0)

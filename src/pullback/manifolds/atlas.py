@@ -67,13 +67,19 @@ class Atlas(Manifold):
         self.steps = steps
 
     def _fit(self, x: Tensor, y: Tensor, held_out: Tensor, task: Task) -> None:
-        for name, low, high in ("n_charts", 1, None), ("dimension", 0, x.shape[1]), ("steps", 0, None):
+        for name, low, high in (
+            ("n_charts", 1, None),
+            ("dimension", 0, x.shape[1]),
+            ("steps", 0, None),
+        ):
             if getattr(self, name) is not None:
                 check_scalar(getattr(self, name), name, Integral, min_val=low, max_val=high)
         generator, movable = task.generator, task.movable
         if len(x) > _MAX_ROWS:
             odds = y.bincount()[y] ** -0.5  # so that rare classes keep their rows
-            keep = torch.multinomial(odds * ~held_out, min(_MAX_ROWS, int((~held_out).sum())), generator=generator)
+            keep = torch.multinomial(
+                odds * ~held_out, min(_MAX_ROWS, int((~held_out).sum())), generator=generator
+            )
             keep = torch.cat([keep, held_out.nonzero()[:, 0]])
             x, y, held_out = x[keep], y[keep], held_out[keep]
             movable = None if movable is None else movable[keep]
@@ -100,7 +106,9 @@ class Atlas(Manifold):
         if steps:
             rows = Rows.link(x, y, movable, cell)
             progress = _within(task.progress, _TRIAL_SHARE, 1)
-            charts = refine(charts, rows, self.epsilon_, steps - trial_steps + 1, protected, generator, progress)
+            charts = refine(
+                charts, rows, self.epsilon_, steps - trial_steps + 1, protected, generator, progress
+            )
         self._set_refined(charts)
         self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
 
@@ -122,13 +130,14 @@ class Atlas(Manifold):
             charts = refine(start, rows, epsilon, steps, protected, task.generator, progress)
             return charts, (needed - hits(charts)).clamp(min=0)
 
-        k = self.faithful_.dimension if self.dimension is not None else min(self.faithful_.dimension, 8)
+        # On tables, directions past the fourth cost time and gain nothing.
+        k = max(4, x.shape[1] // 16) if self.dimension is None else self.dimension
         tangents, widths = self.faithful_.tangents[:, :k], self.faithful_.half_widths[:, :k]
         start = replace(self.faithful_, tangents=tangents.contiguous(), half_widths=1.2 * widths)
         reference = hits(self.faithful_)
         misses = sizes - reference
         if task.epsilon is None:
-            needed = reference - 0.02 * sizes - 0.3 * misses - (misses + 1).sqrt()
+            needed = reference - 0.01 * sizes - 0.3 * misses - (misses + 1).sqrt()
         else:
             # The user chose to pay for this budget, so only giving a class up counts.
             needed = reference / 2 - 1
@@ -170,7 +179,9 @@ class Atlas(Manifold):
         for rows in charts.blocks(x):
             distances = charts.squared_distances(x[rows])
             least = distances.new_full((len(distances), self.n_classes_), torch.inf)
-            parts.append(least.scatter_reduce(1, charts.labels.expand_as(distances), distances, "amin"))
+            parts.append(
+                least.scatter_reduce(1, charts.labels.expand_as(distances), distances, "amin")
+            )
         return torch.cat(parts)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -205,7 +216,8 @@ class Atlas(Manifold):
         if not all(part.isfinite().all() for part in state.values()) or self.temperature_ <= 0:
             raise ValueError("the atlas holds numbers that are out of range")
         self.faithful_, refined = (
-            _checked(Charts(**section(state, name)), self.origin_) for name in ("faithful", "refined")
+            _checked(Charts(**section(state, name)), self.origin_)
+            for name in ("faithful", "refined")
         )
         if not torch.equal(self.faithful_.labels.unique(), refined.labels.unique()):
             raise ValueError("the two sets of charts have different classes")

@@ -6,7 +6,6 @@ The proof is in ``docs/certificate.md``.
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from pullback.manifolds.charts import Charts, blocks
 
 ORTHONORMAL_TOLERANCE = 1e-13
 _ANCHORS = 2  # moves of the anchor; a third changed no radius that was measured
+_PROGRESS = 1.03  # an anchor that gains less than this is the last
 _TINY = 1e-30
 
 
@@ -27,25 +27,30 @@ class Bound(NamedTuple):
     change: Tensor
 
 
-def bound(charts: Charts, rival: Tensor, g: Tensor, v: Tensor, rounds: int = 2) -> Bound:
-    """Find a radius within which ``g + 2 v.e - |U e|^2`` stays positive; U is the rival's.
+def dual_radius(g: Tensor, length2: Tensor, A: Tensor, rounds: int = 2) -> tuple[Tensor, Tensor]:
+    """Find a radius within which ``g + 2 v.e - |U e|^2`` stays positive, and its multiplier L.
 
-    With ``A = |U v|^2`` and ``B = |v|^2 - A``, that holds for
+    With ``length2 = |v|^2``, ``A = |U v|^2`` and ``B = |v|^2 - A``, that holds for
     ``|e|^2 < (g - A / (L - 1) - B / L) / L`` and any L > 1. Each round improves L.
     Where g is negative the radius is too, and estimates the way back to the boundary.
     """
-    length2 = vecdot(v, v).add_(_TINY)
     length, lead = length2.sqrt(), g.clamp(min=0)
-    radius = g / (length + (length2 + lead).sqrt_() if charts.dimension else 2 * length)
-    tangent = charts.along(rival, v)
-    A = vecdot(tangent, tangent)
+    radius = g.abs() / (length + (length2 + lead).sqrt_())
     B, root, share = length2 - A, A.sqrt(), A / length2
     for _ in range(rounds):
-        r = radius.abs().clamp_(min=1e-15)
+        r = radius.clamp(min=1e-15)
         L = torch.maximum(1 + root / r, length / r + share).clamp_(min=1.0001)
-        dual = ((lead - A / (L - 1) - B / L) / L).clamp_(min=0).sqrt_()
-        radius = torch.where(g > 0, radius.maximum(dual), radius)
-    direction = v + charts.combine(rival, tangent / (L[:, None] - 1))
+        radius = radius.maximum(((lead - A / (L - 1) - B / L) / L).clamp_(min=0).sqrt_())
+    return radius.copysign_(g), L
+
+
+def bound(charts: Charts, rival: Tensor, g: Tensor, v: Tensor, rounds: int = 2) -> Bound:
+    """Apply `dual_radius` with the tangents of each `rival`."""
+    length2, tangent = vecdot(v, v).add_(_TINY), charts.along(rival, v)
+    radius, L = dual_radius(g, length2, vecdot(tangent, tangent), rounds)
+    if not charts.dimension:
+        radius = g / (2 * length2.sqrt())  # between two points the gap is linear
+    direction = charts.combine(rival, tangent / (L[:, None] - 1)).add_(v)
     size = -radius / vecdot(direction, direction).add_(_TINY).sqrt_()
     return Bound(radius, direction.mul_(size[:, None]))
 
@@ -66,44 +71,54 @@ class Prover:
     def __init__(self, charts: Charts) -> None:
         self.charts = charts
         k, d = charts.tangents.shape[1:]
-        self._diagonals = charts.half_widths.norm(dim=1)
-        self._extent = float((charts.centres.norm(dim=1) + self._diagonals).max())
+        self._extent = float((charts.centres.norm(dim=1) + charts.half_widths.norm(dim=1)).max())
         # Bounds, as a share of (|x| + extent)^2, the error in any gap computed for a point inside
         # the radius: both here and in the product that picks that point's label.
         arithmetic = (d + k + 8) * math.sqrt(k + 1) * torch.finfo(torch.float64).eps
         self._rounding = 32 * (arithmetic + k * ORTHONORMAL_TOLERANCE)
-
-    @cached_property
-    def _tables(self) -> tuple[Tensor, Tensor]:
-        """For each two charts: an upper bound on |v|, and infinity if they share a class."""
-        centres, labels = self.charts.centres, self.charts.labels
-        apart = torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
-        spans = (apart + self._diagonals + self._diagonals[:, None]) * (1 + 1e-9)
-        return spans, torch.zeros_like(spans).masked_fill_(labels == labels[:, None], torch.inf)
+        classes = torch.arange(int(charts.labels.max()) + 1, device=charts.labels.device)
+        self._allies = torch.where(classes[:, None] == charts.labels, torch.inf, 0.0).double()
 
     def __call__(self, x: Tensor, movable: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return each row's nearest chart and its radius, the least over all rival charts."""
         parts = [
             self._prove(x[rows], None if movable is None else movable[rows])
-            for rows in blocks(x, len(self.charts), at_least=256)
+            for rows in blocks(x, max(len(self.charts), 4 * x.shape[1]), at_least=1024)
         ]
         winner, radius = map(torch.cat, zip(*parts, strict=True))
         return winner, radius
 
     def _prove(self, x: Tensor, movable: Tensor | None) -> tuple[Tensor, Tensor]:
-        charts, (spans, allies) = self.charts, self._tables
-        gaps = torch.cat([charts.squared_distances(x[rows]) for rows in charts.blocks(x)])
-        nearest, winner = gaps.min(1)
+        charts = self.charts
         size = x.norm(dim=1) + self._extent
-        slack = self._rounding * size.square()
-        gaps.sub_((nearest + 2 * slack)[:, None]).add_(allies.index_select(0, winner))
-        span = spans.index_select(0, winner)
-        first = (gaps / span).nan_to_num_(nan=0.0, posinf=torch.inf).min(1).indices
-        radius = self.against(x, winner, first, slack, movable).minimum(size)
-        # A rival cannot lower the radius r if its gap is at least r^2 + 2 r |v|.
-        gaps.addcmul_(span, radius[:, None], value=-2).scatter_(1, first[:, None], torch.inf)
-        rows, rivals = (gaps < radius.square()[:, None]).nonzero(as_tuple=True)
-        for part in blocks(rows, 8 * x.shape[1]) if len(rows) else ():
+        slack = self._rounding * size.square() + _TINY
+        # g, |v|^2 and A for every chart, each rounded to the safe side.
+        g, length2, A = x.new_empty(3, len(x), len(charts))
+        winner, first = charts.labels.new_empty(2, len(x))
+        for rows in charts.blocks(x):
+            distances, coordinates = charts.project_on_all(x[rows])
+            nearest, winner[rows] = distances.min(1)
+            margin = slack[rows, None]
+            distances.sub_(nearest[:, None] + 2 * margin).clamp_(min=0)
+            torch.add(distances, self._allies[charts.labels[winner[rows]]], out=g[rows])
+            landing = x[rows] - charts.locate(winner[rows], x[rows])[0]
+            for whole, part in zip(
+                (length2, A), charts.separations(landing, coordinates), strict=True
+            ):
+                torch.add(part, margin, out=whole[rows])
+            first[rows] = (
+                torch.mul(g[rows], g[rows], out=distances).div_(length2[rows]).min(1).indices
+            )
+        radius = self.against(x, winner, first, slack, movable, size).minimum(size)
+
+        # Two cheap bounds dismiss the rivals that cannot lower this radius r: g >= r^2 + 2 r |v|,
+        # and then the dual one. What remains gets the full proof.
+        r2 = radius.square()[:, None]
+        spare = g.scatter_(1, first[:, None], torch.inf).sub(r2).clamp_(min=0).square_()
+        pairs = (spare.addcmul_(length2, r2, value=-4) < 0).nonzero(as_tuple=True)
+        close = dual_radius(g[pairs], length2[pairs], A[pairs])[0] < radius[pairs[0]]
+        rows, rivals = pairs[0][close], pairs[1][close]
+        for part in blocks(rows, 4 * x.shape[1], at_least=256) if len(rows) else ():
             row = rows[part]
             free = None if movable is None else movable[row]
             found = self.against(x[row], winner[row], rivals[part], slack[row], free, radius[row])
@@ -116,8 +131,8 @@ class Prover:
         own: Tensor,
         rival: Tensor,
         slack: Tensor,
-        movable: Tensor | None = None,
-        enough: Tensor | None = None,
+        movable: Tensor | None,
+        enough: Tensor,
     ) -> Tensor:
         """Prove a radius within which each row's `own` chart leads its `rival` by `slack`.
 
@@ -138,13 +153,15 @@ class Prover:
             found, change = bound(charts, rival, g - slack, v if movable is None else v * movable)
             if movable is not None:
                 change *= movable
-            radius[live] = best = radius[live].maximum(found.nan_to_num(nan=0.0))
-            if enough is not None:
-                keep = (best < enough).nonzero()[:, 0]
-                if not len(keep):
-                    break
+            last = radius[live]
+            radius[live] = last.maximum(found.nan_to_num_(nan=0.0))
+            keep = ((found > _PROGRESS * last) & (found < enough)).nonzero()[:, 0]
+            if not len(keep):
+                break
+            if len(keep) < len(live):
                 live, x, own, rival, slack, enough, change = (
-                    part[keep] for part in (live, x, own, rival, slack, enough, change)
+                    part.index_select(0, keep)
+                    for part in (live, x, own, rival, slack, enough, change)
                 )
                 movable = None if movable is None else movable[keep]
         return radius

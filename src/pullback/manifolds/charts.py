@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 # Numbers in the largest temporary. On a CPU it should stay in cache; a GPU wants few launches.
-_CPU_BLOCK = 1 << 19
+_CPU_BLOCK = 1 << 18
 _GPU_BLOCK = 1 << 26
 
 
@@ -72,7 +72,7 @@ class Charts:
 
     def blocks(self, x: Tensor) -> Iterator[slice]:
         """Cut the rows of `x` so that `squared_distances` needs bounded memory."""
-        return blocks(x, len(self) * (self.dimension + 1), at_least=256)
+        return blocks(x, len(self) * (self.dimension + 1), at_least=128)
 
     @cached_property
     def _product_form(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,15 +82,33 @@ class Charts:
         bias[0] /= 2
         return weight.flatten(0, 1), bias.flatten(), self.half_widths.T.contiguous()
 
+    def _offsets(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return ``|x - c|^2`` and each coordinate of ``U (x - c)``, for every row and chart."""
+        weight, bias, _ = self._product_form
+        product = torch.addmm(bias, x, weight.T).view(len(x), self.dimension + 1, len(self))
+        return product[:, 0] + x.square().sum(1, keepdim=True), product[:, 1:].unbind(1)
+
+    def project_on_all(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the squared distances and each coordinate of t, all shaped (n_rows, n_charts)."""
+        total, offsets = self._offsets(x)
+        coordinates = []
+        for s, h in zip(offsets, self._product_form[2], strict=True):
+            coordinates.append(t := s.clamp(-h, h))
+            total.addcmul_(t, t.sub(s, alpha=2))
+        return total, coordinates
+
     def squared_distances(self, x: Tensor) -> Tensor:
         """Return ``|x - c|^2 + t.(t - 2s)`` with ``s = U (x - c)``, shaped (n_rows, n_charts)."""
-        weight, bias, half_widths = self._product_form
-        product = torch.addmm(bias, x, weight.T).view(len(x), self.dimension + 1, len(self))
-        total = product[:, 0] + x.square().sum(1, keepdim=True)
-        for s, h in zip(product[:, 1:].unbind(1), half_widths, strict=True):
-            t = s.clamp(-h, h)
-            total.addcmul_(t, t.sub(s, alpha=2))
-        return total
+        return self.project_on_all(x)[0]
+
+    def separations(self, x: Tensor, coordinates: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return ``|v|^2`` and ``|U v|^2`` for ``v = x - p``, with p at the given coordinates."""
+        normal, offsets = self._offsets(x)
+        tangent = torch.zeros_like(normal)
+        for s, t in zip(offsets, coordinates, strict=True):
+            normal.addcmul_(s, s, value=-1)
+            tangent.addcmul_(s.sub_(t), s)
+        return normal.add_(tangent), tangent
 
     def along(self, index: Tensor, vectors: Tensor) -> Tensor:
         """Return ``U v`` for each chart in `index` and its own vector, shaped (n, k)."""
@@ -106,7 +124,9 @@ class Charts:
             return self.centres.new_zeros(len(index), self.centres.shape[1])
         # A weighted look-up, which never copies the tangents of each row's chart.
         table = self.tangents.flatten(0, 1)
-        return embedding_bag(self.tangent_rows(index), table, mode="sum", per_sample_weights=weights)
+        return embedding_bag(
+            self.tangent_rows(index), table, mode="sum", per_sample_weights=weights
+        )
 
     def tangent_rows(self, index: Tensor) -> Tensor:
         """Number the tangents of each chart in `index` among all tangents, shaped (n, k)."""
@@ -126,7 +146,9 @@ class Charts:
     def nearest(self, x: Tensor) -> Tensor:
         """Return the index of each row's nearest chart."""
         x = x.detach()
-        return torch.cat([self.squared_distances(x[rows]).min(1).indices for rows in self.blocks(x)])
+        return torch.cat(
+            [self.squared_distances(x[rows]).min(1).indices for rows in self.blocks(x)]
+        )
 
     @cached_property
     def _by_class(self) -> dict[int, tuple[Tensor, Charts]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -31,7 +32,8 @@ def cover(
     """
     labels, sizes = y.unique(return_counts=True)
     counts = sizes.sqrt().minimum(sizes / 4).clamp(max=MAX_CHARTS_PER_CLASS)
-    counts = (counts * (MAX_CHARTS / counts.sum()).clamp(max=1)).ceil().long()
+    total = min(MAX_CHARTS, 3.2 * math.sqrt(len(x)))
+    counts = (counts * (total / counts.sum()).clamp(max=1)).ceil().long()
     if n_charts is not None:
         counts = sizes.clamp(max=n_charts)
     classes = []
@@ -111,7 +113,15 @@ class _Cells:
 
     def charts(self, k: int) -> Charts:
         """Give each cell a chart that is as wide as its rows."""
-        flats = self._unbounded(self.centres, k)
-        _, t, _ = flats.locate(self.cell, self.rows)
+        residual, t, _ = self._unbounded(self.centres, k).locate(self.cell, self.rows)
         half_widths = _HALF_WIDTH * _cell_means(t.square(), self.cell)[0].sqrt()
-        return Charts(flats.centres, flats.tangents, half_widths, flats.labels)
+        # A centre that sticks out by chance would catch its neighbours' rows, so move it towards
+        # the plane of its neighbourhood, by no more than its own standard error.
+        scatter = _cell_means(residual.square(), self.cell)[0].sum(1)
+        error = (scatter / self.cell.bincount()).sqrt()
+        planes = self._unbounded(self.middles, k)
+        offset, _, _ = planes.locate(self.cell.unique(), self.centres)
+        share = (error / offset.norm(dim=1)).nan_to_num().clamp(max=0.6)
+        return replace(
+            planes, centres=self.centres - share[:, None] * offset, half_widths=half_widths
+        )

@@ -34,7 +34,7 @@ def pull(m: Tensor, slope: Tensor | float) -> Tensor:
     """Return minus the derivative of the loss at signed radius `m`."""
     certified = torch.sigmoid((1.2 - m) / 0.12) - (1 - slope) * torch.sigmoid((0.8 - m) / 0.12)
     right = torch.sigmoid((m - 0.1) / 0.16)
-    return certified + 1.3 * right * (1 - right)
+    return certified + 1.6 * right * (1 - right)
 
 
 def radius_gradient(
@@ -147,14 +147,18 @@ def refine(
         overlap = along_u @ tangents.mT
         along_u = torch.baddbmm(along_u, overlap + overlap.mT, tangents, alpha=-0.5)
         optimiser.ascend([along_c, along_u, along_h], min(1, (step + 1) / 30) * remaining)
-        tangents.copy_(torch.baddbmm(tangents, tangents @ tangents.mT, tangents, beta=1.5, alpha=-0.5))
+        tangents.copy_(
+            torch.baddbmm(tangents, tangents @ tangents.mT, tangents, beta=1.5, alpha=-0.5)
+        )
         if step % 20 == 0:
             progress(step / steps)
 
     if not all(part.isfinite().all() for part in optimiser.parameters):
         raise FloatingPointError(f"the fit diverged at epsilon={epsilon:g}; check X's scale.")
     exact = torch.linalg.qr(tangents.double().mT).Q.mT.contiguous()
-    moved = Charts(centres.double() * epsilon, exact, log_widths.double().exp() * epsilon, charts.labels)
+    moved = Charts(
+        centres.double() * epsilon, exact, log_widths.double().exp() * epsilon, charts.labels
+    )
     return _in_use(moved, rows)
 
 
@@ -164,7 +168,7 @@ def _in_use(charts: Charts, rows: Rows) -> Charts:
 
 
 class _Adam:
-    """Adam on given gradients. The first use of `torch.optim` imports for longer than a fit runs."""
+    """Adam on given gradients. `torch.optim` takes longer to import than a small fit to run."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters

@@ -1,0 +1,35 @@
+"""The ``pullback`` command. Each subcommand imports what it needs when it runs."""
+
+import os
+import sys
+import warnings
+
+import typer
+from rich.console import Console
+
+from pullback.cli import harden, predict
+from pullback.report.terminal import say
+
+app = typer.Typer(
+    help="Make a classifier hard to fool, with a certified radius for every row.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, and so users' rows
+)
+for command in (harden.demo, harden.harden, predict.predict):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command, and turn bad input into one line and a non-zero exit."""
+    errors = Console(stderr=True)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(errors, f"warning: {message}")
+        try:
+            app(arguments, prog_name="pullback")
+        except (ValueError, OSError, FloatingPointError) as error:
+            if isinstance(error, OSError) and error.filename:
+                say(errors, f"error: {os.fsdecode(error.filename)}: {error.strerror}")
+            else:
+                say(errors, "error: " + " ".join(str(error).split("\n")))
+            sys.exit(1)

@@ -1,0 +1,116 @@
+"""``pullback harden`` and ``pullback demo``."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from rich.console import Console
+
+from pullback.cli.shared import Decimal, Device, Model, Seed, check_output, load_model, progress_bar
+from pullback.report import terminal
+
+if TYPE_CHECKING:
+    from pullback.data.labelled import Labelled
+    from pullback.defense import Defense
+
+_TEST_SHARE = 0.25
+
+
+def harden(
+    train: Annotated[Path, typer.Argument(help="Labelled rows: CSV, TSV, Parquet or xlsx.")],
+    target: Annotated[str, typer.Option(help="The label column: a name, a position, or 'last'.")],
+    out: Annotated[Path, typer.Option(help="Where to save the defence.")],
+    test: Annotated[
+        Path | None, typer.Option(help="Rows to score. By default a quarter of TRAIN is held out.")
+    ] = None,
+    model: Model = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="The L2 budget. By default it is chosen from the data.")
+    ] = None,
+    scale: Annotated[
+        Literal["auto", "standard", "none"], typer.Option(help="The units of distance.")
+    ] = "auto",
+    purify: Annotated[bool, typer.Option(help="Show the model the pulled-back row.")] = True,
+    false_alarm_rate: Annotated[
+        float, typer.Option(help="The share of clean rows to flag for distance.")
+    ] = 0.01,
+    drop: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A column to use although it looks like an identifier.")
+    ] = None,
+    text: Annotated[list[str] | None, typer.Option(help="A column to read as categories.")] = None,
+    decimal: Decimal = None,
+    device: Device = None,
+    seed: Seed = 0,
+) -> None:
+    """Fit a defence, save it, and show what it gets right and proves."""
+    check_output(out, train, test, model)
+    from pullback.data.files import Reader, about, find_column
+    from pullback.data.labelled import Labelled
+    from pullback.data.schema import Schema
+    from pullback.defense import Defense
+
+    estimator = load_model(model)
+    budget = "auto" if epsilon is None else epsilon
+    units = None if scale == "none" else scale
+    defense = Defense(estimator, None, budget, units, purify, false_alarm_rate, device, seed)
+    defense.check_parameters()
+    reader = Reader(target, text or (), decimal)
+    with about(train):
+        table = reader.read(train)
+        rows = Labelled.from_table(table, target)
+        if hasattr(estimator, "classes_"):
+            rows = rows.spelled_as(estimator.classes_.tolist())
+        rows = rows.features(drop or (), keep or (), getattr(estimator, "feature_names_in_", None))
+        schema = Schema.infer(rows.X)
+        if test is None:
+            rows, test_rows = rows.split(_TEST_SHARE, seed)
+            rows.notes.append(f"Held out {len(test_rows.y):,} rows for testing.")
+    if test is not None:
+        with about(test):
+            name = str(find_column(target, table.columns))
+            test_rows = Labelled.from_table(
+                replace(reader, target=name, schema=schema).read(test), name
+            )
+            schema.cells(test_rows.X)  # so that a bad test file fails before the fit
+    with about(train):
+        _fit_and_show(defense, rows, test_rows)
+    defense.save(out)
+    terminal.say(Console(), f"Saved the defence to {out}")
+
+
+def demo(seed: Seed = 0) -> None:
+    """Harden a classifier of handwritten digits. It needs no files and no network."""
+    from sklearn.datasets import load_digits
+
+    from pullback.data.labelled import Labelled
+    from pullback.defense import Defense
+
+    X, y = load_digits(return_X_y=True)
+    digits = Labelled(X / 16, y, ["Handwritten digits: 8 by 8 pixels, each from 0 to 1."])
+    _fit_and_show(Defense(scale=None, random_state=seed), *digits.split(_TEST_SHARE, seed))
+    Console().print("Next: pullback harden TRAIN.csv --target COLUMN --out defence.pullback")
+
+
+def _fit_and_show(defense: Defense, train: Labelled, test: Labelled) -> None:
+    from pullback.evaluation.hardening import Comparison
+
+    console = Console()
+    for note in train.notes + test.notes:
+        terminal.say(console, note)
+    with progress_bar("Fitting") as progress:
+        start = time.perf_counter()
+        defense.fit(train.X, train.y, progress=progress)
+    console.print(
+        f"Fitted to {len(train.y):,} rows, {defense.n_features_in_:,} columns and "
+        f"{len(defense.classes_):,} classes in {time.perf_counter() - start:.1f} s.",
+        highlight=False,
+    )
+    with progress_bar("Scoring", total=None):
+        comparison = Comparison.measure(defense, train, test)
+    terminal.show(console, comparison)
+    console.print()

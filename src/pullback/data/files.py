@@ -1,0 +1,193 @@
+"""Read a table from any supported file, and write results as CSV."""
+
+from __future__ import annotations
+
+import csv
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from pullback.data import layout, numbers
+from pullback.data.schema import MAX_COLUMNS, UNSEEN, Schema, positions
+
+_BLOCK_CELLS = 1 << 20
+
+
+@contextmanager
+def about(path: Path | str) -> Iterator[None]:
+    """Put the file's name on any complaint about its contents."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: is not UTF-8 text; save it as CSV UTF-8.") from None
+    except (ValueError, TypeError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path}: {error}") from error
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror or error}") from error
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to read a table.
+
+    Attributes
+    ----------
+    target : the label column, which is read as text
+    text : other columns to read as categories, whatever they look like
+    decimal : "." or ","; by default it is found from the file
+    schema : the columns that a defence expects, and whether each holds numbers
+    """
+
+    target: str | None = None
+    text: Sequence[str] = ()
+    decimal: str | None = None
+    schema: Schema | None = None
+
+    def read(self, path: Path) -> pd.DataFrame:
+        """Read a whole file."""
+        return pd.concat(self._blocks(path, whole=True), ignore_index=True)
+
+    def blocks(self, path: Path) -> Iterator[pd.DataFrame]:
+        """Read a file in blocks of bounded size, at least one. This needs `schema`."""
+        return self._blocks(path, whole=False)
+
+    def _blocks(self, path: Path, whole: bool) -> Iterator[pd.DataFrame]:
+        if path.suffix.lower() in (".parquet", ".pq"):
+            yield from _parquet_blocks(path, whole)
+            return
+        decimal = self.decimal
+        if path.suffix.lower() == ".xlsx":
+            lines, delimiter = layout.sheet_lines(path), ","
+        else:
+            lines, delimiter = layout.text_lines(path)
+        expected = [self.target or "", *map(str, (self.schema and self.schema.names) or ())]
+        header, width, rows = layout.split_header(lines, expected)
+        if width > MAX_COLUMNS + 1:
+            raise ValueError(f"has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+        names = self._names(header, width)
+        parts = _text_blocks(rows, names)
+        for text in [pd.concat(parts)] if whole else parts:
+            kinds = self._kinds(names)
+            free = [name for name, kind in kinds.items() if kind in ("numbers", "unknown")]
+            mark = decimal or numbers.find_decimal(text[free], commas_likely=delimiter == ";")
+            if mark == ",":
+                decimal = mark  # a later block may hold only cells such as 1,250
+            table = {name: _column(text[name], kind, mark) for name, kind in kinds.items()}
+            yield pd.DataFrame(table, index=text.index)
+
+    def _names(self, header: list[str] | None, width: int) -> list[str]:
+        if header is not None:
+            # As pandas names them, so that an index column looks the same however it was saved.
+            names = [name or f"Unnamed: {i}" for i, name in enumerate(header)]
+            if len(set(names)) < width:
+                repeated = pd.Index(names)[pd.Index(names).duplicated()][0]
+                raise ValueError(f"column {repeated!r} appears more than once in the header.")
+            return names
+        numbered = [str(i + 1) for i in range(width)]
+        if self.schema is None or self.schema.names is None:
+            return numbered
+        known = [str(name) for name in self.schema.names]
+        if width == len(known):
+            return known
+        if width == len(known) + 1 and self.target is not None and not set(known) <= set(numbered):
+            return [*known, self.target]
+        if not set(known) <= set(numbered):
+            raise ValueError(
+                f"has no header and {width} columns, but the defence takes {len(known)}; "
+                "add a header to say which is which."
+            )
+        return numbered  # the training file had no header either
+
+    def _kinds(self, names: list[str]) -> dict[str, Any]:
+        """Give each column "numbers", "unknown", "text", "raw", or its list of categories."""
+        kinds: dict[str, Any] = dict.fromkeys(names, "unknown")
+        if self.schema is not None:
+            kinds = dict.fromkeys(names, "raw")
+            found = list(range(self.schema.width))
+            if self.schema.names is not None:
+                found = positions(self.schema.names, names)
+            elif len(names) != self.schema.width:
+                found = []
+            for column, position in enumerate(found):
+                if position != UNSEEN:
+                    kinds[names[position]] = self.schema.categories.get(column, "numbers")
+        for name in self.text if self.schema is None else ():
+            kinds[find_column(name, names)] = "text"
+        if self.target is not None:
+            kinds[find_column(self.target, names)] = "text"
+        return kinds
+
+
+def find_column(wanted: str, names: Sequence[Any]) -> Any:
+    """Resolve a column's name, its position counting from 1, or the word "last"."""
+    names = list(names)
+    position = positions([wanted], names)[0]
+    if position != UNSEEN:
+        return names[position]
+    if wanted == "last" or (wanted.isdecimal() and 1 <= int(wanted) <= len(names)):
+        return names[-1 if wanted == "last" else int(wanted) - 1]
+    if names == [str(i + 1) for i in range(len(names))]:
+        raise ValueError(f"has no header, so no column {wanted!r}; give its position, or 'last'.")
+    shown = ", ".join(map(repr, names if len(names) < 9 else [*names[:4], "...", *names[-3:]]))
+    raise ValueError(f"has no column {wanted!r}; its columns are {shown}.")
+
+
+def _column(text: pd.Series, kind: Any, decimal: str) -> pd.Series:
+    if kind == "raw":
+        return text
+    if kind in ("numbers", "unknown"):
+        values = numbers.as_numbers(text, decimal, required=kind == "numbers")
+        if values is not None:
+            return values
+    return numbers.as_text(text, kind if isinstance(kind, list) else None)
+
+
+def _text_blocks(rows: Iterator[layout.Line], names: list[str]) -> Iterator[pd.DataFrame]:
+    """Yield stripped text, indexed by line number."""
+    width, size = len(names), max(_BLOCK_CELLS // len(names), 1)
+    while True:
+        block = list(islice(rows, size))
+        for number, cells in block:
+            if len(cells) != width:
+                raise ValueError(
+                    f"line {number} has {len(cells)} cells, but the table has {width}."
+                )
+        table = pa.array([cells for _, cells in block], pa.list_(pa.string(), width))
+        columns = [pc.utf8_trim_whitespace(pc.list_element(table, i)) for i in range(width)]
+        text = pa.table(columns, names=names).to_pandas()
+        yield text.set_axis([number for number, _ in block])
+        if len(block) < size:
+            return
+
+
+def _parquet_blocks(path: Path, whole: bool) -> Iterator[pd.DataFrame]:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        if whole or not file.metadata.num_rows:
+            yield file.read().to_pandas()
+            return
+        for batch in file.iter_batches(max(_BLOCK_CELLS // len(file.schema_arrow), 1)):
+            yield batch.to_pandas()
+
+
+def inert(value: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula, by putting an apostrophe before it.
+
+    Examples
+    --------
+    >>> inert("=1+1"), inert("-1"), inert("cat")
+    ("'=1+1", '-1', 'cat')
+    """
+    if isinstance(value, str) and re.match(r"\s*[=+\-@](?!\d*\.?\d*\Z)|[\t\r]", value):
+        return f"'{value}"
+    return value

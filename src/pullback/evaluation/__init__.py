@@ -1,0 +1,1 @@
+"""Measure how well a model or a defence holds."""

@@ -1,0 +1,31 @@
+"""Count what a defence gets right, and proves, on labelled rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pullback.defense import Certificate
+
+
+@dataclass(frozen=True, eq=False)
+class Scorecard:
+    """A defence's certificate for test rows, beside their true labels `y`."""
+
+    certificate: Certificate
+    y: np.ndarray
+
+    @property
+    def right(self) -> np.ndarray:
+        """Mark the rows with the right label, whatever their flags."""
+        return np.asarray(self.certificate.label.astype(object) == self.y.astype(object))
+
+    def certified(self, epsilon: float) -> np.ndarray:
+        """Mark the rows that are right, not flagged, and have a radius of at least `epsilon`."""
+        return self.right & ~self.certificate.flagged & (self.certificate.radius >= epsilon)
+
+    def flag_rates(self) -> dict[str, float]:
+        """Return the share of rows flagged for each cause, and for any."""
+        causes = "far", "disputed", "unreadable", "flagged"
+        return {cause: float(getattr(self.certificate, cause).mean()) for cause in causes}

@@ -1,0 +1,141 @@
+"""Print a defence's results in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from pullback.defense import Defense
+    from pullback.evaluation.hardening import Comparison
+
+_MUCH = 0.03  # of accuracy
+_MAX_LINES = 30
+
+
+def plain(value: Any) -> Text:
+    """Show a user's text as text: no markup, and no control codes for the terminal to obey."""
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))
+
+
+def say(console: Console, message: str) -> None:
+    """Print one unbroken line."""
+    console.print(plain(message), soft_wrap=True)
+
+
+def table(
+    console: Console, title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> None:
+    """Print a table, with a name and then figures in each row."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for position, name in enumerate(header):
+        grid.add_column(plain(name), justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    console.print()
+    console.print(plain(title), style="bold")
+    console.print(grid)
+
+
+def share(marks: Any) -> str:
+    """Format the mean of a boolean array."""
+    return f"{marks.mean():.1%}"
+
+
+def show(console: Console, result: Comparison) -> None:
+    """Print accuracy, certificates, flags and units, and any warning that they call for."""
+    defense, card, epsilon = result.defense, result.scorecard, result.defense.epsilon_
+    bare = "Boosted trees, for reference" if defense.estimator_ is None else "Bare model"
+    constant = share(result.constant_right)
+    table(
+        console,
+        f"Accuracy on {len(card.y):,} test rows, at epsilon {epsilon:.3g}",
+        ["Model", "Clean", "Certified"],
+        [
+            ["Defence", share(card.right), share(card.certified(epsilon))],
+            [bare, share(result.bare_right), "no proof"],
+            [f"Constant answer, {result.constant}", constant, constant],
+        ],
+    )
+    radii = [epsilon * step for step in (0, 0.25, 0.5, 1, 1.5, 2)]
+    table(
+        console,
+        "Certified accuracy: right, not flagged, and proved to stay so or be flagged",
+        ["Radius", *(f"{radius:.3g}" for radius in radii)],
+        [["Certified", *(share(card.certified(radius)) for radius in radii)]],
+    )
+    _classes(console, result)
+    rates = card.flag_rates()
+    causes = {
+        "Far from the manifold": rates["far"],
+        "Model and manifold disagree": rates["disputed"],
+        "Unseen category, gap or infinity": rates["unreadable"],
+        "Any": rates["flagged"],
+    }
+    table(
+        console,
+        "Flagged test rows",
+        ["Cause", "Share"],
+        [[c, f"{r:.1%}"] for c, r in causes.items()],
+    )
+    _units(console, defense)
+    for warning in _warnings(result):
+        console.print()
+        console.print(plain(warning), style="yellow")
+
+
+def _classes(console: Console, result: Comparison) -> None:
+    card = result.scorecard
+    columns = result.bare_right, card.right, card.certified(result.defense.epsilon_)
+    groups = {label: card.y == label for label in sorted(set(card.y.tolist()), key=str)}
+    labels, title = list(groups), "By class"
+    if len(labels) > _MAX_LINES:
+        labels = sorted(labels, key=lambda label: card.right[groups[label]].mean())[:_MAX_LINES]
+        title = f"The {_MAX_LINES} classes with the lowest recall, of {len(groups):,}"
+    rows = [
+        [c, f"{groups[c].sum():,}", *(share(part[groups[c]]) for part in columns)] for c in labels
+    ]
+    table(console, title, ["Class", "Rows", "Bare recall", "Recall", "Certified"], rows)
+
+
+def _units(console: Console, defense: Defense) -> None:
+    codec, epsilon = defense.guard_.codec, defense.epsilon_
+    low, high = codec.scale.reach(codec.usual, epsilon)
+    rows = []
+    for column in codec.schema.numeric:
+        usual = float(codec.usual[column])
+        down, up = usual - float(low[column]), float(high[column]) - usual
+        change = f"-{down:.3g} to +{up:.3g} *" if codec.scale.knee[column] else f"±{up:.3g}"
+        rows.append([codec.schema.name(column), f"{usual:.6g}", change])
+    if not rows:
+        console.print("\nThere is no numeric column, so the radius covers no change.")
+        return
+    title = f"Epsilon {epsilon:.3g} in the columns' own units, if one column changes alone"
+    if len({row[2] for row in rows}) == 1 and len(rows) > 1:
+        table(console, title, ["Column", "Change"], [["Any", rows[0][2]]])
+        return
+    table(console, title, ["Column", "From its median", "Change"], rows[: 2 * _MAX_LINES])
+    if len(rows) > 2 * _MAX_LINES:
+        console.print(f" and {len(rows) - 2 * _MAX_LINES:,} more; see defense.scale_")
+    if len(codec.scale.warped):
+        console.print(" * Heavy-tailed: the change grows with a row's distance from the median.")
+
+
+def _warnings(result: Comparison) -> Iterable[str]:
+    card = result.scorecard
+    cost = result.bare_right.mean() - card.right.mean()
+    if cost > _MUCH:
+        yield (
+            f"Hardening costs {100 * cost:.1f} points of clean accuracy. "
+            "A smaller --epsilon costs less, unless the classes overlap."
+        )
+    if card.certified(result.defense.epsilon_).mean() <= result.constant_right.mean():
+        yield "At this epsilon the defence certifies no more rows than a constant answer does."
+    rates = card.flag_rates()
+    if rates["far"] > 3 * result.defense.false_alarm_rate + 3 / len(card.y):
+        yield "More test rows are far from the manifold than expected: they differ from training."
