@@ -74,7 +74,7 @@ def harden(
         with about(test):
             name = str(find_column(target, table.columns))
             test_rows = Labelled.from_table(
-                replace(reader, target=name, schema=schema).read(test), name
+                replace(reader, target=name, schema=schema).read(test), name, training=False
             )
             schema.cells(test_rows.X)  # so that a bad test file fails before the fit
     with about(train):

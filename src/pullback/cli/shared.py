@@ -24,8 +24,6 @@ Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda."
 def progress_bar(title: str, total: float | None = 1) -> Iterator[Callable[[float], None]]:
     """Yield a function that reports how much of `total` is done, on standard error."""
     console = Console(stderr=True)
-    if not console.is_terminal:
-        console.print(f"{title}...")
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=total)
         yield lambda done: bar.update(task, completed=done)

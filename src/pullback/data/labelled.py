@@ -26,12 +26,14 @@ class Labelled:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_table(cls, table: pd.DataFrame, target: str) -> Labelled:
+    def from_table(cls, table: pd.DataFrame, target: str, training: bool = True) -> Labelled:
         """Split off the `target` column, and drop the rows that have no label."""
         name = find_column(target, table.columns)
         present = table[name].notna()
         if not present.any():
             raise ValueError(f"has no row with a label in column {name!r}.")
+        if training and table[name].nunique() == 1:
+            raise ValueError(f"column {name!r} holds only one class; at least two are needed.")
         notes = [] if present.all() else [f"Left out {(~present).sum():,} rows with no label."]
         return cls(table[present].drop(columns=name), _labels(table[name][present]), notes)
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ MAX_COLUMNS = 50_000
 MAX_CATEGORIES = 2_000  # in one column
 _BLOCK_CELLS = 1 << 21
 
-Rows = np.ndarray | pd.DataFrame | Tensor
+Rows: TypeAlias = np.ndarray | pd.DataFrame | Tensor
 
 
 def as_rows(X: Any) -> Rows:

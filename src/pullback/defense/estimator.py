@@ -29,7 +29,7 @@ from pullback.defense import storage
 from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
 from pullback.manifolds import Atlas, Manifold, Task
-from pullback.manifolds.base import make_generator
+from pullback.manifolds.base import check_device, make_generator
 
 MAX_CLASSES = 2000
 _PROBE_ROWS = 256
@@ -141,6 +141,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         rate = self.false_alarm_rate
         if not (isinstance(rate, Real) and 0 <= float(rate) < 1):
             raise ValueError(f"false_alarm_rate={rate!r} must be at least 0, and less than 1.")
+        check_device(self.device or "cpu")
         check_scalar(self.purify, "purify", (bool, np.bool_))
         if not (self.manifold is None or isinstance(self.manifold, Manifold)):
             raise TypeError(f"manifold={self.manifold!r} must be one such as pb.manifolds.Atlas().")
@@ -156,7 +157,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         self.estimator_ = guard.classifier.model if guard.classifier else None
         self.scale_, self.n_features_in_ = guard.codec.scale, guard.codec.schema.width
         names = guard.codec.schema.names
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if names is not None and all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, dtype=object)
         return self
@@ -237,7 +238,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
 
         Pass `estimator` where the file could not store it, or to replace the stored one.
         """
-        guard, classes, parameters = storage.load(path, estimator, device or "cpu")
+        guard, classes, parameters = storage.load(path, estimator, check_device(device or "cpu"))
         return cls(**parameters, device=device)._adopt(guard, classes)
 
     def set_params(self, **params: Any) -> Self:
@@ -250,12 +251,12 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
             )
         if self.manifold is None and any(name.startswith("manifold__") for name in params):
             params.setdefault("manifold", Atlas())
-        return super().set_params(**params)  # type: ignore[no-any-return]
+        return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
         # A plain clone would throw a fitted estimator's training away.
         if self.estimator is None or needs_fitting(self.estimator):
-            return super().__sklearn_clone__()  # type: ignore[no-any-return]
+            return super().__sklearn_clone__()
         bare = copy.copy(self)
         bare.estimator = None
         twin: Self = clone(bare)

@@ -135,14 +135,15 @@ class Guard:
     def logits(self, cells: Tensor) -> Tensor:
         """Return float64 logits shaped (n_rows, n_classes), differentiable in the cells.
 
-        Where the classifier has no gradient of its own, the manifold's stands in for it.
+        A projection hides most changes from the classifier's gradient, and some classifiers have
+        none. So that attacks are not misled, the gradient of the manifold's logits is added then.
         """
         encoded = self.codec.encode(cells)
         if self.classifier is None or not len(cells):
             return self._manifold_logits(encoded.vectors)
         shown = self._shown(cells, self.manifold.project(encoded.vectors))
         logits = self.classifier.logits(shown)
-        if encoded.vectors.requires_grad and not logits.requires_grad:
+        if encoded.vectors.requires_grad and (self.purify or not logits.requires_grad):
             stand_in = self._manifold_logits(encoded.vectors).nan_to_num(neginf=0.0)
             logits = logits + (stand_in - stand_in.detach())
         return logits

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Self
 
@@ -17,11 +17,11 @@ from pullback.manifolds.base import Manifold, Projection, Task, make_generator, 
 from pullback.manifolds.certificate import ORTHONORMAL_TOLERANCE, Prover
 from pullback.manifolds.charts import Charts
 from pullback.manifolds.covering import cover
-from pullback.manifolds.refinement import Rows, refine
+from pullback.manifolds.refinement import Recipe, Rows, refine
+from pullback.manifolds.selection import choose
 
 _MAX_ROWS = 200_000  # the schedule would visit no more than this twice
 _TRIAL_SHARE = 0.2  # of the steps, for each setting that is tried
-_MAX_HALVINGS = 4
 
 
 class Atlas(Manifold):
@@ -74,84 +74,53 @@ class Atlas(Manifold):
         ):
             if getattr(self, name) is not None:
                 check_scalar(getattr(self, name), name, Integral, min_val=low, max_val=high)
-        generator, movable = task.generator, task.movable
-        if len(x) > _MAX_ROWS:
-            odds = y.bincount()[y] ** -0.5  # so that rare classes keep their rows
-            keep = torch.multinomial(
-                odds * ~held_out, min(_MAX_ROWS, int((~held_out).sum())), generator=generator
-            )
-            keep = torch.cat([keep, held_out.nonzero()[:, 0]])
-            x, y, held_out = x[keep], y[keep], held_out[keep]
-            movable = None if movable is None else movable[keep]
+        keep = _thin(y, held_out, task.generator)
+        x, y, held_out = x[keep], y[keep], held_out[keep]
+        movable = None if task.movable is None else task.movable[keep]
         # Distances come from products of coordinates, which lose digits far from the origin.
         self.origin_ = x.median(0).values
         x = x - self.origin_
-        self.epsilon_ = task.epsilon or starting_epsilon(x, y, generator)
-        self.faithful_ = cover(x[~held_out], y[~held_out], generator, self.n_charts, self.dimension)
-        cell = self.faithful_.nearest_of_class(x, y)
-        # With a row or two in each class there is none to spare.
-        checked = held_out if held_out.any() else ~held_out
+        self.faithful_ = charts = cover(
+            x[~held_out], y[~held_out], task.generator, self.n_charts, self.dimension
+        )
+        cell = charts.nearest_of_class(x, y)
+        checked = held_out if held_out.any() else ~held_out  # a row a class leaves none to spare
         check_x, check_y = x[checked], y[checked]
-
         steps = min(2200, 40 * math.isqrt(len(x))) if self.steps is None else self.steps
-        charts = self.faithful_
+
+        def natural_epsilon(classes: Tensor | None = None) -> float:
+            return starting_epsilon(x, y, task.generator, classes)
+
+        def run(charts: Charts, rows: Rows, recipe: Recipe, start: float, end: float) -> Charts:
+            def progress(done: float) -> None:
+                task.progress(start + done * (end - start))
+
+            count = math.ceil((end - start) * steps)
+            return refine(charts, rows, recipe, count, task.generator, progress)
+
+        recipe = Recipe(task.epsilon or natural_epsilon(), y.new_zeros(self.n_classes_))
         if steps:
             kept = None if movable is None else movable[~held_out]
             rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out])
-            trial_steps = math.ceil(_TRIAL_SHARE * steps)
-            charts, protected = self._choose(rows, check_x, check_y, trial_steps, task)
+            trial = partial(run, self._first_draft(), rows, start=0, end=_TRIAL_SHARE)
+            tuning = None if task.epsilon else natural_epsilon
+            recipe, charts = choose(trial, recipe, charts, check_x, check_y, tuning)
+        # Measure on the held-out rows now; after that, the refined charts learn from them too.
         label = charts.labels[charts.nearest(check_x)]
         self.held_out_distance_ = self._residual(check_x, label).norm(dim=1)
         accuracy = (int((label == check_y).sum()) + 1) / (len(label) + 2)
         if steps:
-            rows = Rows.link(x, y, movable, cell)
-            progress = _within(task.progress, _TRIAL_SHARE, 1)
-            charts = refine(
-                charts, rows, self.epsilon_, steps - trial_steps + 1, protected, generator, progress
-            )
+            charts = run(charts, Rows.link(x, y, movable, cell), recipe, _TRIAL_SHARE, 1)
         self._set_refined(charts)
+        self.epsilon_ = recipe.epsilon
         self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
 
-    def _choose(
-        self, rows: Rows, x: Tensor, y: Tensor, steps: int, task: Task
-    ) -> tuple[Charts, Tensor]:
-        """Try short fits until no class of the held-out `x`, `y` is sacrificed to the radius.
-
-        A class that falls well under the faithful charts' recall becomes protected, and an
-        automatic epsilon is halved for as long as that helps.
-        """
-        sizes = y.bincount(minlength=self.n_classes_)
-
-        def hits(charts: Charts) -> Tensor:
-            return y[charts.labels[charts.nearest(x)] == y].bincount(minlength=self.n_classes_)
-
-        def attempt(epsilon: float, protected: Tensor) -> tuple[Charts, Tensor]:
-            progress = _within(task.progress, 0, _TRIAL_SHARE)
-            charts = refine(start, rows, epsilon, steps, protected, task.generator, progress)
-            return charts, (needed - hits(charts)).clamp(min=0)
-
+    def _first_draft(self) -> Charts:
+        charts = self.faithful_
         # On tables, directions past the fourth cost time and gain nothing.
-        k = max(4, x.shape[1] // 16) if self.dimension is None else self.dimension
-        tangents, widths = self.faithful_.tangents[:, :k], self.faithful_.half_widths[:, :k]
-        start = replace(self.faithful_, tangents=tangents.contiguous(), half_widths=1.2 * widths)
-        reference = hits(self.faithful_)
-        misses = sizes - reference
-        if task.epsilon is None:
-            needed = reference - 0.01 * sizes - 0.3 * misses - (misses + 1).sqrt()
-        else:
-            # The user chose to pay for this budget, so only giving a class up counts.
-            needed = reference / 2 - 1
-        charts, shortfall = attempt(self.epsilon_, torch.zeros_like(sizes, dtype=torch.bool))
-        protected = shortfall > 0
-        for _ in range(_MAX_HALVINGS if task.epsilon is None else 0):
-            if not shortfall.any():
-                break
-            smaller, remaining = attempt(self.epsilon_ / 2, protected)
-            if remaining.sum() >= shortfall.sum():
-                break
-            charts, shortfall, self.epsilon_ = smaller, remaining, self.epsilon_ / 2
-            protected = protected | (shortfall > 0)
-        return charts, protected
+        k = max(4, len(self.origin_) // 16) if self.dimension is None else self.dimension
+        tangents, widths = charts.tangents[:, :k].contiguous(), charts.half_widths[:, :k]
+        return replace(charts, tangents=tangents, half_widths=1.2 * widths)
 
     def _set_refined(self, charts: Charts) -> None:
         self.refined_, self._prover = charts, Prover(charts)
@@ -244,8 +213,12 @@ def _checked(charts: Charts, origin: Tensor) -> Charts:
     return charts
 
 
-def _within(progress: Callable[[float], None], start: float, end: float) -> Callable[[float], None]:
-    return lambda done: progress(start + done * (end - start))
+def _thin(y: Tensor, held_out: Tensor, generator: torch.Generator) -> Tensor | slice:
+    """Select no more rows than the schedule can use. Held-out rows and small classes all stay."""
+    if len(y) <= _MAX_ROWS:
+        return slice(None)
+    odds = (_MAX_ROWS / len(y)) * (y.bincount()[y] / 1000).clamp(max=1) ** -1
+    return held_out | (torch.rand(len(y), generator=generator, device=y.device) < odds)
 
 
 def _temperature(distances: Tensor, accuracy: float) -> float:

@@ -107,6 +107,15 @@ class Manifold(BaseEstimator, ABC):
         """Become the fitted manifold that gave `state`; raise ValueError if it is unsound."""
 
 
+def check_device(device: torch.device | str) -> torch.device:
+    """Refuse a device that this machine lacks."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # torch asserts when built without CUDA
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"device={device!r} cannot be used: {reason}") from None
+
+
 def make_generator(random_state: Any, device: torch.device | str = "cpu") -> torch.Generator:
     """Turn scikit-learn's kind of `random_state` into a generator; None draws a fresh seed."""
     generator = torch.Generator(device)
@@ -116,18 +125,26 @@ def make_generator(random_state: Any, device: torch.device | str = "cpu") -> tor
     return generator.manual_seed(int(check_random_state(random_state).randint(2**31 - 1)))
 
 
-def starting_epsilon(x: Tensor, y: Tensor, generator: torch.Generator) -> float:
-    """Return half the median distance from a row to the nearest row of another class."""
-    order = torch.randperm(len(x), generator=generator, device=x.device)[:20_000]
-    x, y = x[order] - x[order[0]], y[order]
+def starting_epsilon(
+    x: Tensor, y: Tensor, generator: torch.Generator, classes: Tensor | None = None
+) -> float:
+    """Return half the median distance from a row to the nearest row of another class.
+
+    `classes` is a mask that limits the median to the rows of some classes.
+    """
+    order = torch.randperm(len(x), generator=generator, device=x.device)
+    probes = (order if classes is None else order[classes[y[order]]])[:1000]
+    others, labels = x[order[:20_000]] - x[probes[0]], y[order[:20_000]]
     nearest = torch.cat(
         [
-            torch.cdist(x[rows], x).masked_fill(y[rows, None] == y, torch.inf).amin(1)
-            for rows in torch.arange(min(len(x), 1000), device=x.device).split(100)
+            torch.cdist(x[rows] - x[probes[0]], others)
+            .masked_fill_(y[rows, None] == labels, torch.inf)
+            .amin(1)
+            for rows in probes.split(50)
         ]
     )
     # A row that two classes share says nothing about the gap between them.
-    nearest = nearest[(nearest > 1e-7 * x.norm(dim=1).median()) & nearest.isfinite()]
+    nearest = nearest[(nearest > 1e-7 * others.norm(dim=1).median()) & nearest.isfinite()]
     return float(nearest.median()) / 2 if len(nearest) else 1.0
 
 

@@ -117,9 +117,9 @@ class Prover:
         spare = g.scatter_(1, first[:, None], torch.inf).sub(r2).clamp_(min=0).square_()
         pairs = (spare.addcmul_(length2, r2, value=-4) < 0).nonzero(as_tuple=True)
         close = dual_radius(g[pairs], length2[pairs], A[pairs])[0] < radius[pairs[0]]
-        rows, rivals = pairs[0][close], pairs[1][close]
-        for part in blocks(rows, 4 * x.shape[1], at_least=256) if len(rows) else ():
-            row = rows[part]
+        owners, rivals = pairs[0][close], pairs[1][close]
+        for part in blocks(owners, 4 * x.shape[1], at_least=256) if len(owners) else ():
+            row = owners[part]
             free = None if movable is None else movable[row]
             found = self.against(x[row], winner[row], rivals[part], slack[row], free, radius[row])
             radius.scatter_reduce_(0, row, found, "amin")

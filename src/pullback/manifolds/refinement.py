@@ -14,6 +14,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +73,17 @@ def radius_gradient(
     return sums[0], sums[1:].transpose(0, 1), widths.expand(len(charts), k)
 
 
+class Recipe(NamedTuple):
+    """The budget, and a level of protection for each class.
+
+    At level 1 a class is sampled by its size to the power -0.5, and its hopeless rows keep pulling.
+    Each further level doubles its share.
+    """
+
+    epsilon: float
+    protection: Tensor
+
+
 @dataclass(frozen=True)
 class Rows:
     """Training rows, each with neighbours of its class to blend with."""
@@ -98,17 +111,13 @@ class Rows:
 def refine(
     charts: Charts,
     rows: Rows,
-    epsilon: float,
+    recipe: Recipe,
     steps: int,
-    protected: Tensor,
     generator: torch.Generator,
     progress: Callable[[float], None],
 ) -> Charts:
-    """Run Adam on a copy of `charts`, and return those that still serve a row.
-
-    `protected` marks the classes that are sampled more often and never given up on.
-    """
-    device = rows.x.device
+    """Run Adam on a copy of `charts`, and return those that still serve a row."""
+    device, epsilon, protected = rows.x.device, recipe.epsilon, recipe.protection > 0
     # float32 resolves squared distances near epsilon only while the rows are not too spread out.
     dtype = torch.float32 if rows.x.norm(dim=1).max() < 300 * epsilon else torch.float64
     x = (rows.x / epsilon).to(dtype)
@@ -117,7 +126,7 @@ def refine(
     optimiser = _Adam([centres, tangents, log_widths])
 
     sizes = rows.y.bincount(minlength=len(protected))
-    odds = torch.where(protected, (sizes.max() / sizes).sqrt(), 1.0)
+    odds = torch.where(protected, (sizes.max() / sizes).sqrt() * 2 ** (recipe.protection - 1), 1.0)
     slopes = torch.where(protected, _PROTECTED_SLOPE, _SLOPE).to(dtype)
     is_own = charts.labels == torch.arange(len(protected), device=device)[:, None]
     barriers = torch.stack([~is_own, is_own]).to(dtype) * 1e30
@@ -139,9 +148,8 @@ def refine(
         distances = current.squared_distances(points)
         distances += 1e4 * (uniform[2 * batch :] < _DROPOUT * remaining)
         pair = barriers.index_select(1, y).add_(distances).min(2).indices.flatten()
-        slope = slopes[y]
         along_c, along_u, along_h = radius_gradient(
-            current, points, pair, lambda m, slope=slope: pull(m, slope), movable
+            current, points, pair, partial(pull, slope=slopes[y]), movable
         )
         # Keep only the part of the step that leaves the tangents orthonormal, then restore them.
         overlap = along_u @ tangents.mT

@@ -136,6 +136,10 @@ def _warnings(result: Comparison) -> Iterable[str]:
         )
     if card.certified(result.defense.epsilon_).mean() <= result.constant_right.mean():
         yield "At this epsilon the defence certifies no more rows than a constant answer does."
+    for label in sorted(set(card.y.tolist()), key=str):
+        rows = card.y == label
+        if rows.sum() >= 20 and card.right[rows].mean() < result.bare_right[rows].mean() / 2:
+            yield f"Hardening loses over half the recall of class {label}; try a smaller --epsilon."
     rates = card.flag_rates()
     if rates["far"] > 3 * result.defense.false_alarm_rate + 3 / len(card.y):
         yield "More test rows are far from the manifold than expected: they differ from training."

@@ -1,0 +1,55 @@
+"""Choose epsilon and the care that each class gets, by recall on held-out rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pullback.manifolds.charts import Charts
+from pullback.manifolds.refinement import Recipe
+
+_MAX_RETRIES = 4
+
+
+def choose(
+    trial: Callable[[Recipe], Charts],
+    recipe: Recipe,
+    faithful: Charts,
+    x: Tensor,
+    y: Tensor,
+    natural_epsilon: Callable[[Tensor], float] | None,
+) -> tuple[Recipe, Charts]:
+    """Run short fits until no class of the held-out `x`, `y` is sacrificed to the radius.
+
+    A class that falls well under the `faithful` charts' recall gets more protection. Where epsilon
+    is automatic, it is also halved, or cut to the `natural_epsilon` of those classes.
+    """
+    sizes = y.bincount(minlength=len(recipe.protection))
+
+    def hits(charts: Charts) -> Tensor:
+        return y[charts.labels[charts.nearest(x)] == y].bincount(minlength=len(sizes))
+
+    reference = hits(faithful)
+    misses = sizes - reference
+    if natural_epsilon is None:
+        # The user chose to pay for this budget, so only giving up a well separated class counts.
+        needed = torch.minimum(reference / 2, reference - 3 * misses) - 1
+    else:
+        # Strict where a class is well separated, and lenient where it overlaps or rows are few.
+        needed = reference - 0.01 * sizes - 0.3 * misses - (misses + 1).sqrt()
+    least = torch.inf
+    for _ in range(_MAX_RETRIES + 1):
+        charts = trial(recipe)
+        shortfall = ((needed - hits(charts)) / sizes.clamp(min=1)).clamp(min=0)
+        # Each retry gives up some radius, so it has to repair a real part of the damage.
+        if shortfall.sum() < 0.7 * least:
+            best, least = (recipe, charts), float(shortfall.sum())
+        if not shortfall.any():
+            break
+        epsilon = recipe.epsilon
+        if natural_epsilon is not None:
+            epsilon = min(epsilon / 2, natural_epsilon(shortfall > 0))
+        recipe = Recipe(epsilon, recipe.protection + (shortfall > 0))
+    return best

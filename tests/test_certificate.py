@@ -1,0 +1,195 @@
+"""The radius is a proof, and it is not idle."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import lsq_linear
+from sklearn.ensemble import RandomForestClassifier
+from torch.nn.functional import normalize
+
+from pullback.manifolds.certificate import Prover
+from pullback.manifolds.charts import Charts
+from pullback.manifolds.refinement import radius_gradient
+
+
+def random_charts(seed, n, k, d, degenerate=False):
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    centres, widths = 2 * draw(n, d), draw(n, k).abs()
+    tangents = torch.linalg.qr(draw(n, d, k)).Q.mT.contiguous()
+    if degenerate:
+        widths[0], widths[1] = 0, 1e3  # a point, and nearly a whole plane
+        centres[3], tangents[3], widths[3] = centres[2], tangents[2], widths[2]  # twins, rivals
+        tangents[5] = tangents[4]  # parallel rivals
+    return Charts(centres, tangents, widths, torch.arange(n) % 3), 2 * draw(60, d)
+
+
+def ball(n, d, seed=0):
+    """Points of the unit ball, most of them on its surface."""
+    rng = np.random.default_rng(seed)
+    points = rng.normal(size=(n, d))
+    lengths = np.minimum(3 * rng.random((n, 1)), 1)
+    return points / np.linalg.norm(points, axis=1, keepdims=True) * lengths
+
+
+def flipped(module, x, budget, rivals=4, steps=25):
+    """Mark the rows whose label targeted PGD changes within each row's own budget."""
+    logits = module(x)
+    label, changed = logits.argmax(1, keepdim=True), torch.zeros(len(x), dtype=torch.bool)
+    for target in logits.topk(rivals + 1).indices.T[1:]:
+        change = torch.zeros_like(x)
+        for step in range(steps + 1):
+            logits = module(x + change.requires_grad_())
+            changed |= logits.argmax(1) != label[:, 0]
+            margin = logits.gather(1, target[:, None]) - logits.gather(1, label)
+            (gradient,) = torch.autograd.grad(margin.sum(), change)
+            change = change.detach() + budget[:, None] * (1 - step / steps) * normalize(gradient)
+            change *= (budget / change.norm(dim=1).clamp(min=1e-30)).clamp(max=1)[:, None]
+    return changed
+
+
+def test_projection_agrees_with_bounded_least_squares():
+    charts, x = random_charts(0, 4, 2, 5)
+    distances = charts.squared_distances(x)
+    for j in range(len(charts)):
+        c, U, h = (
+            part[j].numpy() for part in (charts.centres, charts.tangents, charts.half_widths)
+        )
+        residual = charts.locate(torch.full((len(x),), j), x)[0]
+        for i in range(10):
+            solved = lsq_linear(U.T, x[i].numpy() - c, (-h, h), method="bvls")
+            assert distances[i, j] == pytest.approx(2 * solved.cost)
+            np.testing.assert_allclose(residual[i], -solved.fun, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("tangents", "widths", "expected"),
+    [
+        ([[], []], [[], []], 1.0),  # two points: the bisector is at height 2
+        ([[[1, 0]], [[1, 0]]], [[9], [9]], 1.0),  # two parallel lines: likewise
+    ],
+)
+def test_radius_matches_closed_forms(tangents, widths, expected):
+    def tensor(values):
+        return torch.tensor(values, dtype=torch.float64)
+
+    tangents = tensor(tangents).reshape(2, len(widths[0]), 2)
+    charts = Charts(tensor([[0, 0], [0, 4]]), tangents, tensor(widths), torch.arange(2))
+    winner, radius = Prover(charts)(tensor([[0.5, 1]]))
+    assert winner == 0
+    assert expected - 1e-4 < radius < expected
+
+
+@pytest.mark.parametrize("degenerate", [False, True])
+@pytest.mark.parametrize(("k", "d"), [(0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (1, 3), (2, 3)])
+@pytest.mark.parametrize("seed", range(3))
+def test_brute_force_finds_no_other_label_inside_the_radius(seed, k, d, degenerate):
+    charts, x = random_charts(seed, 9, k, d, degenerate)
+    winner, radius = Prover(charts)(x)
+    assert radius.isfinite().all()
+    proved = radius > 0
+    assert proved.any() or k == d
+    nearby = x[:, None] + radius[:, None, None] * torch.tensor(ball(1500, d))
+    labels = charts.labels[charts.nearest(nearby.flatten(0, 1))].view(len(x), -1)
+    assert (labels == charts.labels[winner, None])[proved].all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fixed_coordinates_widen_the_radius_and_it_still_holds(seed):
+    charts, x = random_charts(seed, 9, 2, 5)
+    movable = (torch.arange(5) < 2).expand_as(x)
+    winner, radius = Prover(charts)(x, movable)
+    assert radius.mean() > 1.2 * Prover(charts)(x)[1].mean()
+    change = torch.tensor(np.pad(ball(1500, 2), ((0, 0), (0, 3))))
+    nearby = x[:, None] + radius[:, None, None] * change
+    labels = charts.labels[charts.nearest(nearby.flatten(0, 1))].view(len(x), -1)
+    assert (labels == charts.labels[winner, None]).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pruning_gives_the_least_radius_over_all_rivals(seed):
+    charts, x = random_charts(seed, 60, 3, 8)
+    prover = Prover(charts)
+    winner, radius = prover(x)
+    row, rival = (charts.labels[winner, None] != charts.labels).nonzero(as_tuple=True)
+    slack = torch.zeros(len(row), dtype=torch.float64)
+    each = prover.against(x[row], winner[row], rival, slack, None, slack + torch.inf)
+    least = torch.full_like(radius, torch.inf).scatter_reduce(0, row, each, "amin")
+    torch.testing.assert_close(radius, least, atol=1e-7, rtol=0)
+    assert (radius <= least).all()
+
+
+def test_training_gradient_matches_finite_differences_of_the_radius():
+    charts, x = random_charts(1, 2, 2, 6)
+    x = charts.centres.mean(0) + 0.3 * x
+    x = x[(charts.nearest(x) == 0) & (Prover(charts)(x)[1] < 0.3)]
+    pair = torch.arange(2).repeat_interleave(len(x))
+    ours = radius_gradient(charts, x, pair, torch.ones_like)
+    spin = torch.randn(6, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    spin, h = spin - spin.T, 1e-5
+    moves = [(spin[:2], 0 * spin, 0), (0, spin, 0), (0, 0 * spin, spin[:2, 2:4])]
+    for (shift, turn, widen), gradient in zip(moves, ours, strict=True):
+        moved = Charts(
+            charts.centres + h * shift,
+            charts.tangents @ torch.matrix_exp(h * turn),
+            charts.half_widths * (1 + h * widen),
+            charts.labels,
+        )
+        measured = (Prover(moved)(x)[1] - Prover(charts)(x)[1]).sum() / h
+        direction = charts.tangents @ turn if turn.any() else shift + widen
+        assert float((gradient * direction).sum()) == pytest.approx(
+            float(measured), rel=0.05, abs=1e-3
+        )
+
+
+def test_attacks_fail_inside_the_radius_and_succeed_past_it(digits, digits_defense):
+    x = torch.tensor(digits[2][:300])
+    radius = torch.tensor(digits_defense.certify(x).radius)
+    module = digits_defense.as_module()
+    assert not flipped(module, x, radius * (1 - 1e-9)).any()
+    assert flipped(module, x, 1.3 * radius).double().mean() >= 0.95
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 0), (np.float32, 1e4), (float, 1e12)])
+def test_radius_holds_far_from_the_origin(quick, moons, dtype, offset):
+    X = (moons[0] + offset).astype(dtype)
+    defense = quick(scale=None).fit(X, moons[1])
+    result = defense.certify(X[:150])
+    assert np.median(result.radius) > 0.2
+    nearby = (X[:150, None] + result.radius[:, None, None] * ball(800, 2)).astype(dtype)
+    inside = np.linalg.norm(nearby.astype(float) - X[:150, None], axis=2) <= result.radius[:, None]
+    labels = defense.predict(nearby.reshape(-1, 2)).reshape(150, -1)
+    assert inside.mean() > 0.5
+    assert (labels == result.label[:, None])[inside].all()
+
+
+@pytest.mark.parametrize("purify", [True, False])
+def test_a_forest_never_changes_label_unflagged(quick, moons, purify):
+    X, y = moons
+    noisy = np.where(np.random.default_rng(0).random(len(y)) < 0.3, 1 - y, y)
+    forest = RandomForestClassifier(5, random_state=0).fit(X, noisy)
+    defense = quick(forest, scale=None, purify=purify).fit(X, y)
+    result = defense.certify(X[:100])
+    assert result.disputed.any()
+    assert (result.radius[result.disputed] == 0).all()
+    nearby = X[:100, None] + result.radius[:, None, None] * ball(300, 2)
+    there = defense.certify(nearby.reshape(-1, 2))
+    changed = there.label != np.repeat(result.label, 300)
+    assert changed.any()
+    assert there.flagged[changed].all()
+
+
+def test_radius_holds_through_warps_categories_and_gaps(quick, mixed):
+    X, y = mixed
+    defense = quick().fit(X, y)
+    assert defense.scale_.knee[5] > 0
+    result, codec = defense.certify(X), defense.guard_.codec
+    cells, numeric = codec.schema.cells(X), codec.schema.numeric
+    for direction in torch.tensor(ball(60, len(numeric))):
+        scaled = defense.scale_.apply(cells)
+        scaled[:, numeric] += torch.tensor(result.radius)[:, None] * direction
+        moved = codec.schema.rows(defense.scale_.invert(scaled))
+        np.testing.assert_array_equal(defense.predict(moved), result.label)
