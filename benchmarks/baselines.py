@@ -25,17 +25,24 @@ def train_mlp(x, y, epsilon, seed, steps=2500):
     return model.eval()
 
 
-def survives_pgd(model, x, y, epsilon, steps=50):
-    """Mark the rows that stay right under untargeted PGD on the margin."""
+def survives_pgd(model, x, y, epsilon, target=None, steps=50):
+    """Mark the rows that stay right under PGD on the margin, untargeted by default."""
     right = model(x).argmax(1) == y
     change = _random_start(x, epsilon)
     for _ in range(steps):
         logits = model(x + change.requires_grad_())
         right &= logits.argmax(1) == y
         rival = logits.scatter(1, y[:, None], -torch.inf).amax(1)
+        rival = rival if target is None else logits.gather(1, target[:, None])[:, 0]
         margin = rival - logits.gather(1, y[:, None])[:, 0]
         change = _ascend(margin.sum(), change, epsilon / 10, epsilon)
     return right
+
+
+def survives_targeted_pgd(model, x, y, epsilon):
+    """Mark the rows that stay right when each of the five likeliest classes is aimed at."""
+    ranked = model(x).argsort(1, descending=True).T[1:6]
+    return torch.stack([survives_pgd(model, x, y, epsilon, aim) for aim in [None, *ranked]]).all(0)
 
 
 @torch.no_grad()

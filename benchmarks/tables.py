@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from baselines import smoothing_votes, survives_pgd, train_mlp
+from baselines import smoothing_votes, survives_pgd, survives_targeted_pgd, train_mlp
 from common import EPSILONS, Table, arguments, show, timed
 
 import pullback as pb
@@ -20,11 +20,13 @@ def measure(table, seed):
 
     defense = pb.Defense(epsilon=table.epsilon, scale="standard", random_state=seed)
     _, fit_time = timed(defense.fit, table.X, table.y)
-    certificate, certify_time = timed(defense.certify, table.X_test, repeats=3)
+    certificate, certify_time = timed(defense.certify, table.X_test, repeats=5)
     card = Scorecard(certificate, table.y_test)
     return {
         "MLP clean": 100 * (mlp(x_test).argmax(1) == y_test).numpy().mean(),
         "MLP under PGD": 100 * survives_pgd(mlp, x_test, y_test, table.epsilon).numpy().mean(),
+        "MLP under targeted PGD": 100
+        * survives_targeted_pgd(mlp, x_test, y_test, table.epsilon).numpy().mean(),
         "Atlas clean": 100 * card.right.mean(),
         "Atlas certified": 100 * card.certified(table.epsilon).mean(),
         "Constant": 100 * (table.y_test == np.bincount(table.y).argmax()).mean(),

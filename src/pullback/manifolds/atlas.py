@@ -102,7 +102,8 @@ class Atlas(Manifold):
         if steps:
             kept = None if movable is None else movable[~held_out]
             rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out])
-            trial = partial(run, self._first_draft(), rows, start=0, end=_TRIAL_SHARE)
+            draft = self._first_draft(rows.x, rows.y, task.generator)
+            trial = partial(run, draft, rows, start=0, end=_TRIAL_SHARE)
             tuning = None if task.epsilon else natural_epsilon
             recipe, charts = choose(trial, recipe, charts, check_x, check_y, tuning)
         # Measure on the held-out rows now; after that, the refined charts learn from them too.
@@ -115,10 +116,15 @@ class Atlas(Manifold):
         self.epsilon_ = recipe.epsilon
         self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
 
-    def _first_draft(self) -> Charts:
-        charts = self.faithful_
-        # On tables, directions past the fourth cost time and gain nothing.
-        k = max(4, len(self.origin_) // 16) if self.dimension is None else self.dimension
+    def _first_draft(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Charts:
+        """Return the charts that refinement starts from: the faithful ones, in its own dimension."""
+        charts, d, k = self.faithful_, x.shape[1], self.dimension
+        if k is None:
+            # On most tables, directions past the fourth cost time and gain nothing. But where none
+            # stands out, classes are clouds that may differ only in spread, and that takes more.
+            k = min(3 * d // 4, 12) if charts.dimension == 1 else min(max(4, d // 16), 24, d - 1)
+        if k > charts.dimension:
+            charts = cover(x, y, generator, self.n_charts, k)
         tangents, widths = charts.tangents[:, :k].contiguous(), charts.half_widths[:, :k]
         return replace(charts, tangents=tangents, half_widths=1.2 * widths)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -18,6 +19,7 @@ _GPU_BLOCK = 1 << 26
 def blocks(x: Tensor, width: int, at_least: int = 1) -> Iterator[slice]:
     """Cut the rows of `x` into slices for work that needs `width` numbers a row."""
     size = max(at_least, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // max(width, 1))
+    size = math.ceil(len(x) / max(round(len(x) / size), 1)) or 1  # no small block at the end
     return (slice(start, start + size) for start in range(0, max(len(x), 1), size))
 
 

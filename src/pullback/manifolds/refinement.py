@@ -24,19 +24,20 @@ from torch.nn.functional import embedding_bag
 from pullback.manifolds.certificate import bound, gap
 from pullback.manifolds.charts import Charts
 
-_RATES = 0.09, 0.012, 0.07  # for centres, tangents and the logarithms of half-widths
+_RATES = 0.065, 0.015, 0.06  # for centres, tangents and the logarithms of half-widths
 _BATCH = 256
-_NOISE = 0.12  # added to each coordinate
-_DROPOUT = 0.15  # share of charts hidden at the start, so that none is relied on alone
-_SLOPE, _PROTECTED_SLOPE = 0.015, 0.3
+_BLEND = 0.7  # the furthest that a row moves towards a neighbour
+_NOISE = 0.13  # added to each coordinate
+_DROPOUT = 0.2  # share of charts hidden at the start, so that none is relied on alone
+_SLOPE, _PROTECTED_SLOPE = 0.035, 0.3
 _NEIGHBOURS = 10
 
 
 def pull(m: Tensor, slope: Tensor | float) -> Tensor:
     """Return minus the derivative of the loss at signed radius `m`."""
-    certified = torch.sigmoid((1.2 - m) / 0.12) - (1 - slope) * torch.sigmoid((0.8 - m) / 0.12)
+    certified = torch.sigmoid((1.22 - m) / 0.1) - (1 - slope) * torch.sigmoid((0.82 - m) / 0.1)
     right = torch.sigmoid((m - 0.1) / 0.16)
-    return certified + 1.6 * right * (1 - right)
+    return certified + 1.7 * right * (1 - right)
 
 
 def radius_gradient(
@@ -139,7 +140,9 @@ def refine(
         uniform = torch.rand(2 * batch + len(charts), generator=generator, device=device)
         partner = rows.neighbours[index, (uniform[:batch] * _NEIGHBOURS).long()]
         points, y = x.index_select(0, index), rows.y[index]
-        jitter = (x.index_select(0, partner) - points).mul_(uniform[batch : 2 * batch, None])
+        jitter = (x.index_select(0, partner) - points).mul_(
+            _BLEND * uniform[batch : 2 * batch, None]
+        )
         jitter += pool[step * 977 % (len(pool) - batch) :][:batch]
         movable = None if rows.movable is None else rows.movable[index]
         points += jitter if movable is None else jitter * movable
