@@ -16,6 +16,7 @@ from pullback.report import terminal
 if TYPE_CHECKING:
     from pullback.data.labelled import Labelled
     from pullback.defense import Defense
+    from pullback.evaluation.hardening import Comparison
 
 _TEST_SHARE = 0.25
 
@@ -78,8 +79,9 @@ def harden(
             )
             schema.cells(test_rows.X)  # so that a bad test file fails before the fit
     with about(train):
-        _fit_and_show(defense, rows, test_rows)
+        comparison = _fit(defense, rows, test_rows)
     defense.save(out)
+    terminal.show(Console(), comparison)
     terminal.say(Console(), f"Saved the defence to {out}")
 
 
@@ -92,11 +94,12 @@ def demo(seed: Seed = 0) -> None:
 
     X, y = load_digits(return_X_y=True)
     digits = Labelled(X / 16, y, ["Handwritten digits: 8 by 8 pixels, each from 0 to 1."])
-    _fit_and_show(Defense(scale=None, random_state=seed), *digits.split(_TEST_SHARE, seed))
+    comparison = _fit(Defense(scale=None, random_state=seed), *digits.split(_TEST_SHARE, seed))
+    terminal.show(Console(), comparison)
     Console().print("Next: pullback harden TRAIN.csv --target COLUMN --out defence.pullback")
 
 
-def _fit_and_show(defense: Defense, train: Labelled, test: Labelled) -> None:
+def _fit(defense: Defense, train: Labelled, test: Labelled) -> Comparison:
     from pullback.evaluation.hardening import Comparison
 
     console = Console()
@@ -111,6 +114,4 @@ def _fit_and_show(defense: Defense, train: Labelled, test: Labelled) -> None:
         highlight=False,
     )
     with progress_bar("Scoring", total=None):
-        comparison = Comparison.measure(defense, train, test)
-    terminal.show(console, comparison)
-    console.print()
+        return Comparison.measure(defense, train, test)

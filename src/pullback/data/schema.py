@@ -7,6 +7,7 @@ position in the column's list, `UNSEEN` stands for any other, and NaN is a missi
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -61,7 +62,7 @@ def loose(name: Any) -> str:
     """Reduce a name or category to what a person would read: no case, no stray spaces."""
     if isinstance(name, float) and name.is_integer():
         name = int(name)
-    return " ".join(str(name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def positions(wanted: Sequence[Any], known: Sequence[Any]) -> list[int]:

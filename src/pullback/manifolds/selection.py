@@ -23,8 +23,8 @@ def choose(
 ) -> tuple[Recipe, Charts]:
     """Run short fits until no class of the held-out `x`, `y` is sacrificed to the radius.
 
-    A class that falls well under the `faithful` charts' recall gets more protection. Where epsilon
-    is automatic, it is also halved, or cut to the `natural_epsilon` of those classes.
+    A well separated class that falls far under the `faithful` charts' recall gets more protection.
+    An automatic epsilon is halved for any such fall, or cut to those classes' `natural_epsilon`.
     """
     sizes = y.bincount(minlength=len(recipe.protection))
 
@@ -33,8 +33,10 @@ def choose(
 
     reference = hits(faithful)
     misses = sizes - reference
+    # Favouring a class that overlaps others only moves the errors to them.
+    separated = reference > 3 * misses
     if natural_epsilon is None:
-        # The user chose to pay for this budget, so only giving up a well separated class counts.
+        # The user chose to pay for this budget, so only giving a class up counts.
         needed = torch.minimum(reference / 2, reference - 3 * misses) - 1
     else:
         # Strict where a class is well separated, and lenient where it overlaps or rows are few.
@@ -51,5 +53,5 @@ def choose(
         epsilon = recipe.epsilon
         if natural_epsilon is not None:
             epsilon = min(epsilon / 2, natural_epsilon(shortfall > 0))
-        recipe = Recipe(epsilon, recipe.protection + (shortfall > 0))
+        recipe = Recipe(epsilon, recipe.protection + ((shortfall > 0) & separated))
     return best

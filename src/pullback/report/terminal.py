@@ -87,6 +87,7 @@ def show(console: Console, result: Comparison) -> None:
     for warning in _warnings(result):
         console.print()
         console.print(plain(warning), style="yellow")
+    console.print()
 
 
 def _classes(console: Console, result: Comparison) -> None:
@@ -105,21 +106,23 @@ def _classes(console: Console, result: Comparison) -> None:
 
 def _units(console: Console, defense: Defense) -> None:
     codec, epsilon = defense.guard_.codec, defense.epsilon_
-    low, high = codec.scale.reach(codec.usual, epsilon)
+    usual = codec.usual
+    above, below = codec.scale.reach(usual, epsilon)[1], codec.scale.reach(codec.high, epsilon)[0]
     rows = []
     for column in codec.schema.numeric:
-        usual = float(codec.usual[column])
-        down, up = usual - float(low[column]), float(high[column]) - usual
-        change = f"-{down:.3g} to +{up:.3g} *" if codec.scale.knee[column] else f"±{up:.3g}"
-        rows.append([codec.schema.name(column), f"{usual:.6g}", change])
+        change = f"±{above[column] - usual[column]:.3g}"
+        if codec.scale.knee[column]:
+            top = codec.high[column]
+            change += f" at {usual[column]:.6g}; {below[column] - top:.3g} at {top:.6g} *"
+        rows.append([codec.schema.name(column), change])
     if not rows:
         console.print("\nThere is no numeric column, so the radius covers no change.")
         return
     title = f"Epsilon {epsilon:.3g} in the columns' own units, if one column changes alone"
-    if len({row[2] for row in rows}) == 1 and len(rows) > 1:
-        table(console, title, ["Column", "Change"], [["Any", rows[0][2]]])
+    if len({row[1] for row in rows}) == 1 and len(rows) > 1:
+        table(console, title, ["Column", "Change"], [["Any", rows[0][1]]])
         return
-    table(console, title, ["Column", "From its median", "Change"], rows[: 2 * _MAX_LINES])
+    table(console, title, ["Column", "Change"], rows[: 2 * _MAX_LINES])
     if len(rows) > 2 * _MAX_LINES:
         console.print(f" and {len(rows) - 2 * _MAX_LINES:,} more; see defense.scale_")
     if len(codec.scale.warped):
