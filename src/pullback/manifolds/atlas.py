@@ -28,7 +28,7 @@ class Atlas(Manifold):
     """Bounded flat charts that cover each class, and so have the data's pieces and loops.
 
     It holds two sets. The *faithful* charts lie on the data, and give the projection, the distance
-    and the samples. The *refined* charts start as a copy and are trained for the certified radius;
+    and the samples. The *refined* charts start from a coarser cover and are trained for the certified radius;
     the nearest of them gives the class.
 
     Parameters
@@ -86,7 +86,7 @@ class Atlas(Manifold):
         cell = charts.nearest_of_class(x, y)
         checked = held_out if held_out.any() else ~held_out  # a row a class leaves none to spare
         check_x, check_y = x[checked], y[checked]
-        steps = min(2200, 40 * math.isqrt(len(x))) if self.steps is None else self.steps
+        steps = min(2000, 40 * math.isqrt(len(x))) if self.steps is None else self.steps
 
         def natural_epsilon(classes: Tensor | None = None) -> float:
             return starting_epsilon(x, y, task.generator, classes)
@@ -117,16 +117,14 @@ class Atlas(Manifold):
         self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
 
     def _first_draft(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Charts:
-        """Return the charts that refinement starts from: the faithful ones, in its own dimension."""
-        charts, d, k = self.faithful_, x.shape[1], self.dimension
+        """Return the charts that refinement starts from. A boundary needs fewer than a surface."""
+        d, k, shapeless = x.shape[1], self.dimension, self.faithful_.dimension == 1
         if k is None:
             # On most tables, directions past the fourth cost time and gain nothing. But where none
             # stands out, classes are clouds that may differ only in spread, and that takes more.
-            k = min(3 * d // 4, 12) if charts.dimension == 1 else min(max(4, d // 16), 24, d - 1)
-        if k > charts.dimension:
-            charts = cover(x, y, generator, self.n_charts, k)
-        tangents, widths = charts.tangents[:, :k].contiguous(), charts.half_widths[:, :k]
-        return replace(charts, tangents=tangents, half_widths=1.2 * widths)
+            k = min(3 * d // 4, 12) if shapeless else min(max(4, d // 16), 24, d - 1)
+        draft = cover(x, y, generator, self.n_charts, k, coarse=True)
+        return replace(draft, half_widths=1.2 * draft.half_widths)
 
     def _set_refined(self, charts: Charts) -> None:
         self.refined_, self._prover = charts, Prover(charts)

@@ -24,16 +24,19 @@ def cover(
     generator: torch.Generator,
     n_charts: int | None = None,
     dimension: int | None = None,
+    coarse: bool = False,
 ) -> Charts:
     """Fit `n_charts` charts of the given `dimension` to each class of `y`.
 
     By default a class of n rows gets about the root of n charts, and the dimension is the number
-    of local principal directions that stand out from noise.
+    of local principal directions that stand out from noise. `coarse` halves the larger counts.
     """
     labels, sizes = y.unique(return_counts=True)
     counts = sizes.sqrt().minimum(sizes / 4).clamp(max=MAX_CHARTS_PER_CLASS)
     total = min(MAX_CHARTS, 3.2 * math.sqrt(len(x)))
     counts = (counts * (total / counts.sum()).clamp(max=1)).ceil().long()
+    if coarse:
+        counts = counts.clamp(max=10).maximum(counts // 2)
     if n_charts is not None:
         counts = sizes.clamp(max=n_charts)
     classes = []
