@@ -1,0 +1,176 @@
+"""Adversarial Mix-up, and CutMix to compare it with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pullback.training.checks import check_choice, check_number
+from pullback.training.mixing import Mixer, cross_entropy, pair_up, soft_labels
+from pullback.training.virtual import Virtual, host_generator
+
+PAPER_XI = {1: (0.1, 0.01), 2: (0.01, 0.001)}
+_OVERSTEP = 1.25  # of epsilon, from a random start: Wong, Rice and Kolter, arXiv:2001.03994
+
+
+@dataclass(eq=False)
+class AdversarialMixup(Mixer):
+    r"""Mix a batch with the weights that the model finds hardest.
+
+    It draws :math:`\gamma` from Beta(alpha, alpha), takes `n_iters` steps up
+    :math:`L(f(\gamma x + (1 - \gamma) x'), \gamma y + (1 - \gamma) y')`, and returns the mixed
+    rows and labels. Without `epsilon` this gives no robustness to a white-box attack.
+
+    Parameters
+    ----------
+    model : returns logits shaped (n_rows, num_classes); it may be compiled, or wrapped in DDP
+    alpha : the Beta concentration
+    per_sample : a weight for each row, moved by that row's loss; else one, moved by the mean
+    xi : the step size, or its first and last value over `total_steps` calls
+    max_step : the most that a step may change a weight; None for the raw step
+    monotone : keep a step only where the loss rose, for one more forward pass
+    n_iters : the number of steps; 0 is plain Mix-up
+    share : the part of the rows that the attack runs on, and so what it costs
+        By default half, and all of them with `epsilon`.
+    epsilon : the L-infinity size of a step off the manifold, from the same backward pass
+    bounds : the lowest and highest legal input, which that step respects
+    criterion : from logits and soft labels to a loss for each row; cross entropy by default
+    generator : the source of randomness; torch's global one by default
+
+    Examples
+    --------
+    >>> mixup = AdversarialMixup(nn.Linear(4, 3), num_classes=3)
+    >>> x_mixed, y_soft = mixup(torch.randn(5, 4), torch.tensor([0, 1, 2, 0, 1]))
+    >>> x_mixed.shape, y_soft.sum(1)
+    (torch.Size([5, 4]), tensor([1.0000, 1.0000, 1.0000, 1.0000, 1.0000]))
+    """
+
+    _: KW_ONLY
+    alpha: float = 0.2
+    per_sample: bool = True
+    xi: float | tuple[float, float] = 1.0
+    max_step: float | None = 0.1
+    monotone: bool = False
+    share: float | None = None
+    epsilon: float = 0.0
+    bounds: tuple[float, float] | None = None
+    label_smoothing: float = 0.0
+    criterion: Callable[[Tensor, Tensor], Tensor] = cross_entropy
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("epsilon", self.epsilon)
+        check_number("label_smoothing", self.label_smoothing, high=1)
+        if self.share is not None:
+            check_number("share", self.share, high=1, positive=True)
+        if self.epsilon and not self.n_iters:
+            raise ValueError(f"epsilon={self.epsilon} needs a gradient, so n_iters of 1 or more.")
+        if self.bounds is not None and not self.bounds[0] < self.bounds[1]:
+            raise ValueError(f"bounds={self.bounds!r} must be a lowest and a higher value.")
+
+    @classmethod
+    def paper(
+        cls, model: nn.Module, num_classes: int, setting: int, total_steps: int, **changes: Any
+    ) -> Self:
+        """Take the paper's raw step on one weight a batch, with its xi `setting` 1 or 2."""
+        check_choice("setting", setting, PAPER_XI)
+        raw: dict[str, Any] = {"per_sample": False, "max_step": None, "share": 1.0}
+        raw |= {"xi": PAPER_XI[setting], "total_steps": total_steps}
+        return cls(model, num_classes, **(raw | changes))
+
+    @torch.compiler.disable
+    def __call__(self, x: Tensor, y: Tensor, weight: float | None = None) -> tuple[Tensor, Tensor]:
+        """Return mixed rows shaped as `x`, and soft labels shaped (n_rows, num_classes).
+
+        `y` holds class indices, or one-hot, multi-hot or soft labels. `weight` replaces the
+        random start: it is each row's own part of its mixture.
+        """
+        y, rng = (
+            soft_labels(x, y, self.num_classes, self.label_smoothing),
+            host_generator(self.generator),
+        )
+        weights = self._weights(len(x), rng)
+        if weight is not None:
+            check_number("weight", weight, high=1)
+            weights[:] = weight
+        virtual, offset = pair_up(x, weights, rng), None
+        # One row has nothing to mix with, and BatchNorm may refuse it.
+        if self.n_iters and len(x) > (0 if self.epsilon else 1):
+            virtual, offset = self._harden(x, y, virtual, rng)
+        self.step += 1
+        mixed = virtual.blend(x)
+        return mixed if offset is None else self._shift(mixed, offset), virtual.blend(y)
+
+    def _harden(
+        self, x: Tensor, y: Tensor, start: Virtual, rng: np.random.Generator
+    ) -> tuple[Virtual, Tensor | None]:
+        """Return the attacked pairs, and each one's step off the manifold if there is one."""
+        share = self.share or (1.0 if self.epsilon else 0.5)
+        count = max(math.ceil(share * len(x)), 2)
+        rows = torch.as_tensor(np.sort(rng.permutation(len(x))[:count]), device=x.device)
+        part = Virtual(start.index[rows], start.gamma[rows] if self.per_sample else start.gamma)
+        noise = None
+        if self.epsilon:
+            source = torch.Generator(x.device).manual_seed(int(rng.integers(2**62)))
+            noise = torch.empty_like(x[rows]).uniform_(-1, 1, generator=source) * self.epsilon
+
+        def loss(model: nn.Module, points: Tensor, virtual: Virtual) -> Tensor:
+            logits = model(points if noise is None else self._shift(points, noise))
+            losses = self.criterion(logits, virtual.blend(y))
+            if losses.shape[:1] != (len(points),):
+                raise ValueError("criterion must return a loss for each row: reduction='none'.")
+            losses = losses.reshape(len(points), -1).sum(1)
+            return losses if self.per_sample else losses.mean()
+
+        found, gradient = self._attack()(self.model, loss, x, part)
+        gamma = start.gamma.index_copy(0, rows, found.gamma) if self.per_sample else found.gamma
+        if noise is None or gradient is None:
+            return Virtual(start.index, gamma), None
+        step = (noise + _OVERSTEP * self.epsilon * gradient.sign()).clamp(
+            -self.epsilon, self.epsilon
+        )
+        return Virtual(start.index, gamma), torch.zeros_like(x).index_copy_(0, rows, step)
+
+    def _shift(self, points: Tensor, offset: Tensor) -> Tensor:
+        if self.bounds is None:
+            return points + offset
+        # Clamping the offset, not the sum, keeps the gradient of inputs that lie on a bound.
+        low, high = (bound - points.detach() for bound in self.bounds)
+        return points + offset.clamp(low, high)
+
+
+@dataclass(eq=False)
+class CutMix:
+    """Paste one box of another image into each, and mix the labels by area (arXiv:1905.04899).
+
+    Examples
+    --------
+    >>> x = torch.tensor([0.0, 1.0]).view(2, 1, 1, 1).repeat(1, 1, 8, 8)
+    >>> x_mixed, y_soft = CutMix(num_classes=2)(x, torch.tensor([0, 1]))
+    >>> torch.allclose(x_mixed.mean((1, 2, 3)), y_soft[:, 1])
+    True
+    """
+
+    num_classes: int
+    alpha: float = 1.0
+    generator: torch.Generator | None = None
+
+    def __call__(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Mix images shaped (n, channels, height, width), and their labels."""
+        if x.ndim != 4:
+            raise ValueError(f"x has shape {tuple(x.shape)}, not (n, channels, height, width).")
+        y, rng = soft_labels(x, y, self.num_classes), host_generator(self.generator)
+        size = np.array(x.shape[2:])
+        half, centre = size * math.sqrt(rng.beta(self.alpha, self.alpha)) / 2, rng.random(2) * size
+        low, high = np.clip([centre - half, centre + half], 0, size).round().astype(int)
+        pairs = pair_up(x, np.array([1 - (high - low).prod() / size.prod()]), rng)
+        box = ..., slice(low[0], high[0]), slice(low[1], high[1])
+        mixed = x.clone()
+        mixed[box] = x[box][pairs.index[:, 1]]
+        return mixed, pairs.blend(y)
