@@ -86,6 +86,11 @@ def test_a_diverged_fit_raises():
         pb.ParametricEmbedding(learning_rate=1e30, steps=3, random_state=0).fit(ROLL)
 
 
+def test_a_row_that_overflows_is_refused():
+    with pytest.raises(ValueError, match="too large"):
+        pb.ParametricEmbedding(steps=1, random_state=0).fit(ROLL).transform([[1e200, 0, 0]])
+
+
 def test_the_command_embeds_a_mixed_table_and_new_rows(run, mixed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = mixed[0].assign(pet=np.where(mixed[1] == "cat", "=cat", r"$\dog{$"))

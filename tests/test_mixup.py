@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -120,11 +121,13 @@ def train_steps(model, x, y, count=3, **settings):
         optimiser.step()
 
 
-def test_a_compiled_model_trains_alike():
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+@pytest.mark.parametrize("wrap", [partial(torch.compile, backend="aot_eager"), torch.jit.script])
+def test_a_compiled_model_trains_alike(wrap):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
     twin, x, y = copy.deepcopy(model), torch.randn(12, 4), torch.arange(12) % 3
     train_steps(model, x, y)
-    train_steps(torch.compile(twin, backend="aot_eager"), x, y)
+    train_steps(wrap(twin), x, y)
     assert_close(twin.state_dict(), model.state_dict())
     assert twin[1].num_batches_tracked == 3
 

@@ -140,7 +140,10 @@ class ParametricEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Bas
             raise ValueError(f"rows have shape {rows.shape[1:]}, not {shape}.")
         mean, matrix = self._output
         x = torch.tensor((rows - centre) / unit, dtype=torch.float32, device=matrix.device)
-        return ((self._embed(self.network_, x) - mean) @ matrix).cpu().numpy()
+        a = (self._embed(self.network_, x) - mean) @ matrix
+        if not a.isfinite().all():
+            raise ValueError("X holds a value too large for the network's float32.")
+        return a.cpu().numpy()
 
     def _check_parameters(self) -> None:
         check_choice("virtual", self.virtual, ("none", "random", "attack"))

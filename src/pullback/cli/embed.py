@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import Decimal, Device, Seed, check_output, progress_bar
+from pullback.cli.shared import Decimal, Device, Scale, Seed, check_output, progress_bar
 from pullback.report.terminal import say
 
 Loss = Literal["mds", "eigenmaps", "contrastive", "smooth-contrastive", "lle"]
@@ -30,9 +30,7 @@ def embed(
     anchors: Annotated[
         Literal["neighbours", "random"], typer.Option(help="The rows that they lie between.")
     ] = "neighbours",
-    scale: Annotated[
-        Literal["auto", "standard", "none"], typer.Option(help="How to scale the columns.")
-    ] = "auto",
+    scale: Scale = "auto",
     steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 1000,
     drop: Annotated[list[str] | None, typer.Option(help="A column to ignore.")] = None,
     keep: Annotated[
@@ -57,7 +55,8 @@ def embed(
     from pullback.data.labelled import Labelled
     from pullback.data.schema import Schema
     from pullback.embedding import ParametricEmbedding
-    from pullback.report import embedding as figures
+    from pullback.report.embedding import scatter
+    from pullback.report.plots import save
 
     with about(table):
         frame = Reader(decimal=decimal).read(table)
@@ -88,5 +87,5 @@ def embed(
     with replacing(out) as file:
         result.to_csv(file, index=False, lineterminator="\n")
     if plot is not None:
-        figures.save(figures.scatter(points, colours, f"{loss}: {(rows or table).name}"), plot)
+        save(scatter(points, colours, f"{loss}: {(rows or table).name}"), plot)
     say(console, f"Wrote {len(points):,} rows to {out}.")

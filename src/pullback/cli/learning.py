@@ -12,7 +12,16 @@ from rich.console import Console
 
 from pullback.cli.embed import embed
 from pullback.cli.shared import Device, progress_bar
-from pullback.cli.train import Augmentation, Bf16, ImagePath, Network, count, given, train
+from pullback.cli.train import (
+    Augmentation,
+    Bf16,
+    ImagePath,
+    Network,
+    UnlabelledWeight,
+    count,
+    given,
+    train,
+)
 from pullback.report.terminal import say, table
 
 if TYPE_CHECKING:
@@ -28,12 +37,13 @@ Validation = Annotated[int, count("Training images to select the epoch on.")]
 def embedding(
     out: Annotated[Path | None, typer.Option(help="A folder for the figures.")] = None,
     seeds: Seeds = 5,
-    steps: Annotated[int, count("Training steps of each run.")] = 1000,
+    steps: Annotated[int, count("Training steps of each run.")] = 800,
     jobs: Jobs = 1,
 ) -> None:
     """Embed the S-curve and Digits from few samples, with and without virtual points."""
     from pullback.experiments.embedding import HEADER, compare
-    from pullback.report import embedding as figures
+    from pullback.report.embedding import grid
+    from pullback.report.plots import save
 
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
@@ -45,14 +55,14 @@ def embedding(
         if out is not None:
             panels = {mode: [run.points for run in runs] for mode, runs in case.runs.items()}
             path = out / f"embedding-{case.data.lower()}-{case.loss}.png"
-            figures.save(figures.grid(panels, case.colours, f"{name}: test rows"), path)
+            save(grid(panels, case.colours, f"{name}: test rows"), path)
             say(Console(stderr=True), f"Wrote {path}.")
 
 
 def mixup(
     images: ImagePath,
     seeds: Seeds = 3,
-    epochs: Annotated[int, count("Passes over the training images.")] = 15,
+    epochs: Annotated[int, count("Passes over the training images.")] = 20,
     train_size: TrainSize = None,
     test_size: TestSize = None,
     validation: Validation = 1000,
@@ -80,6 +90,7 @@ def mixmatch(
     epochs: Annotated[int, count("Validations in a run.")] = 10,
     steps_per_epoch: Annotated[int, count("Steps between validations.")] = 200,
     labels: Annotated[int, count("Labels to keep.")] = 250,
+    unlabelled_weight: UnlabelledWeight = None,
     train_size: TrainSize = None,
     test_size: TestSize = None,
     validation: Validation = 5000,
@@ -95,8 +106,8 @@ def mixmatch(
 
     recipe = replace(FEW_LABELS, epochs=epochs, steps_per_epoch=steps_per_epoch, labels=labels)
     chosen = given(network=network, augmentation=augmentation, validation=validation, bf16=bf16)
-    sizes = train_size, test_size
-    _compare(experiment, replace(recipe, **chosen), images, sizes, seeds, device, jobs)
+    recipe = replace(recipe, options=given(unlabelled_weight=unlabelled_weight), **chosen)
+    _compare(experiment, recipe, images, (train_size, test_size), seeds, device, jobs)
 
 
 def _compare(

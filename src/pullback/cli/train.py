@@ -29,6 +29,9 @@ Augmentation = Annotated[
     Literal["none", "shift", "shift-flip", "crop-flip"] | None,
     typer.Option(help="How to vary the training images."),
 ]
+UnlabelledWeight = Annotated[
+    float | None, typer.Option(help="MixMatch's last weight on unlabelled images; by default 75.")
+]
 Bf16 = Annotated[bool, typer.Option(help="Train under bfloat16 autocast.")]
 
 
@@ -67,6 +70,7 @@ def train(
     setting: Annotated[
         int | None, typer.Option(min=1, max=2, help="Take the paper's raw step, with this xi.")
     ] = None,
+    unlabelled_weight: UnlabelledWeight = None,
     size: Annotated[int | None, count("Scale a folder's images to this square.")] = None,
     bf16: Bf16 = False,
     device: Device = None,
@@ -89,10 +93,10 @@ def train(
         labels=labels,
         validation=validation,
         setting=setting,
-        options=given(alpha=alpha, epsilon=epsilon),
+        options=given(alpha=alpha, epsilon=epsilon, unlabelled_weight=unlabelled_weight),
     )
     recipe = replace(PRESETS[preset] if preset else base, bf16=bf16, seed=seed, **changes)
-    _refuse_unused(recipe, given(epsilon=epsilon, setting=setting, alpha=alpha))
+    _refuse_unused(recipe, recipe.options | given(setting=setting))
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out}: is a file, not a folder.")
     with _process_group(device) as place:
@@ -105,9 +109,11 @@ def train(
 
 
 def _refuse_unused(recipe: Recipe, options: dict[str, Any]) -> None:
+    applies = {"alpha": recipe.method != "erm", "unlabelled_weight": recipe.semi_supervised}
     for name in options:
-        if recipe.method == "erm" or (name != "alpha" and recipe.method != "adversarial-mixup"):
-            raise ValueError(f"--{name} does not apply to the method {recipe.method}.")
+        if not applies.get(name, recipe.method == "adversarial-mixup"):
+            option = name.replace("_", "-")
+            raise ValueError(f"--{option} does not apply to the method {recipe.method}.")
 
 
 @contextmanager

@@ -26,7 +26,8 @@ METHODS: dict[str, dict[str, Any]] = {
     "Adversarial, paper 1": {"setting": 1},
     "Adversarial, paper 2": {"setting": 2},
     "Adversarial, default": {},
-    f"Adversarial, epsilon {EPSILON}": {"options": {"epsilon": EPSILON, "bounds": (0, 1)}},
+    "Adversarial, epsilon 0.01": {"options": {"epsilon": 0.01, "bounds": (0, 1)}},
+    "Adversarial, epsilon 0.05": {"options": {"epsilon": 0.05, "bounds": (0, 1)}},
 }
 HEADER = ["Method", "Clean", "Transferred", "White-box", "Clean change", "Transferred change"]
 _PGD_STEPS, _PGD_IMAGES = 20, 1000

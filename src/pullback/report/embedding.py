@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pullback.data.atomic import replacing
 from pullback.report.terminal import plain
 
 _MAX_CLASSES = 10
@@ -64,9 +62,3 @@ def grid(panels: Mapping[str, Sequence[np.ndarray]], colours: np.ndarray, title:
         axes.set_ylabel(f"Seed {seed}", fontsize=9)
     figure.suptitle(title)
     return figure
-
-
-def save(figure: Figure, path: Path) -> None:
-    """Write atomically, in the format that the name ends in."""
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)

@@ -67,7 +67,7 @@ class AdversarialMixMatch(Mixer):
         mean = chances.unflatten(0, (self.n_augmentations, -1)).mean(0)
         return (mean.log() / self.temperature).softmax(1).repeat(self.n_augmentations, 1)
 
-    @torch.compiler.disable(recursive=False)
+    @torch.compiler.disable
     def __call__(self, x: Tensor, y: Tensor, unlabelled: Tensor) -> Tensor:
         """Return the loss to differentiate, for labelled rows and any number of others."""
         targets, n = soft_labels(x, y, self.num_classes), len(x)

@@ -46,7 +46,8 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         # Copies stand in for the buffers: writing old values back would invalidate any graph
         # that the caller has built and not yet differentiated.
         for module, _, buffers in saved:
-            module._buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
+            for name, buffer in buffers.items():
+                module._buffers[name] = None if buffer is None else buffer.clone()
         # This also keeps the weights out of autocast's cache, and out of a compiled backward pass.
         for weight in learning:
             weight.requires_grad_(False)
@@ -57,4 +58,5 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
             weight.requires_grad_(True)
         for module, training, buffers in saved:
             module.training = training
-            module._buffers.update(buffers)
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
