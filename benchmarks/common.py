@@ -68,7 +68,7 @@ class Table:
 
 
 def read(path):
-    return Labelled.from_table(Reader(target="last").read(path), "last")
+    return Labelled.read(path, Reader(target="last"))
 
 
 def timed(function, *args, repeats=1, **kwargs):

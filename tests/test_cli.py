@@ -27,6 +27,7 @@ def test_demo(run):
     assert code == 0
     assert clean > 95
     assert clean > certified > 60
+    assert "Hardening raised robust accuracy" in out
 
 
 def test_help_does_not_import_torch():
@@ -78,6 +79,13 @@ def test_a_model_is_stored_and_a_costly_budget_is_reported(run, train):
     out = run("harden", "steps.csv", "--target", "y", "--epsilon", 3, "--out", "d")[1]
     assert "Hardening costs" in out
     assert "no more rows than a constant answer" in out
+
+
+def test_harden_says_when_it_did_not_help_and_a_failed_gate_saves_nothing(run, train, tmp_path):
+    options = "train.csv", "--target", "pet", "--out", "d", "--attack-rows", 30
+    assert run("harden", *options, "--epsilon", 9, "--min-robust-accuracy", 0.9)[0] == 3
+    assert not (tmp_path / "d").exists()
+    assert "Hardening did not help" in run("harden", *options, "--epsilon", 0.001)[1]
 
 
 def test_text_stays_text(run, train):

@@ -97,7 +97,8 @@ def test_identifiers_are_left_out_with_a_note(tmp_path, mixed):
     X = mixed[0].assign(
         name=[f"p{i}" for i in range(400)], owner_id=np.arange(400) * 37, y=mixed[1]
     )
-    rows = Labelled.from_table(read(tmp_path, X.to_csv(), target="y"), "y")
+    X.to_csv(tmp_path / "t.csv")
+    rows = Labelled.read(tmp_path / "t.csv", Reader("y"))
     assert list(rows.features().X) == list(mixed[0])
     assert len(rows.features().notes) == 3
     assert "owner_id" in rows.features(keep=["owner_id"]).X

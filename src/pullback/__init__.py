@@ -4,14 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pullback import manifolds
+    from pullback import manifolds, topology, training
     from pullback.defense import Certificate, Defense, load
+    from pullback.embedding import ParametricEmbedding
+    from pullback.evaluation import Evaluation, Rules, evaluate
 
 __version__ = "0.1.0"
-__all__ = ["Certificate", "Defense", "load", "manifolds"]
+__all__ = [
+    "Certificate",
+    "Defense",
+    "Evaluation",
+    "ParametricEmbedding",
+    "Rules",
+    "evaluate",
+    "load",
+    "manifolds",
+    "topology",
+    "training",
+]
 
 # Names load on first use, so that the command can show its help without importing torch.
-_HOMES = {"Certificate": "defense", "Defense": "defense", "load": "defense"}
+_HOMES = {
+    "Certificate": "defense",
+    "Defense": "defense",
+    "load": "defense",
+    "Evaluation": "evaluation",
+    "Rules": "evaluation",
+    "evaluate": "evaluation",
+    "ParametricEmbedding": "embedding",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import warnings
 import typer
 from rich.console import Console
 
-from pullback.cli import harden, predict
+from pullback.cli import evaluate, harden, learning, predict, topology
 from pullback.report.terminal import say
 
 app = typer.Typer(
@@ -16,8 +16,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, and so users' rows
 )
-for command in (harden.demo, harden.harden, predict.predict):
+for command in (harden.demo, harden.harden, predict.predict, evaluate.evaluate, topology.audit):
     app.command()(command)
+reproduce = typer.Typer(help="Rerun the two papers' experiments.", no_args_is_help=True)
+reproduce.command("topology")(topology.reproduce)
+learning.register(app, reproduce)
+app.add_typer(reproduce, name="reproduce")
 
 
 def main(arguments: list[str] | None = None) -> None:

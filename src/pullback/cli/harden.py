@@ -5,25 +5,39 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import Decimal, Device, Model, Seed, check_output, load_model, progress_bar
+from pullback.cli.evaluate import AttackRows, Json, Minimum, Outputs, Report, RulesFile, read_rules
+from pullback.cli.shared import (
+    Decimal,
+    Device,
+    Model,
+    Scale,
+    Seed,
+    Target,
+    check_output,
+    load_model,
+    progress_bar,
+)
 from pullback.report import terminal
 
 if TYPE_CHECKING:
     from pullback.data.labelled import Labelled
     from pullback.defense import Defense
+    from pullback.evaluation import Rules
+    from pullback.evaluation.contest import Attacked
     from pullback.evaluation.hardening import Comparison
 
 _TEST_SHARE = 0.25
+_ATTACK_ROWS = 200
 
 
 def harden(
     train: Annotated[Path, typer.Argument(help="Labelled rows: CSV, TSV, Parquet or xlsx.")],
-    target: Annotated[str, typer.Option(help="The label column: a name, a position, or 'last'.")],
+    target: Target,
     out: Annotated[Path, typer.Option(help="Where to save the defence.")],
     test: Annotated[
         Path | None, typer.Option(help="Rows to score. By default a quarter of TRAIN is held out.")
@@ -32,9 +46,7 @@ def harden(
     epsilon: Annotated[
         float | None, typer.Option(help="The L2 budget. By default it is chosen from the data.")
     ] = None,
-    scale: Annotated[
-        Literal["auto", "standard", "none"], typer.Option(help="The units of distance.")
-    ] = "auto",
+    scale: Scale = "auto",
     purify: Annotated[bool, typer.Option(help="Show the model the pulled-back row.")] = True,
     false_alarm_rate: Annotated[
         float, typer.Option(help="The share of clean rows to flag for distance.")
@@ -44,26 +56,32 @@ def harden(
         list[str] | None, typer.Option(help="A column to use although it looks like an identifier.")
     ] = None,
     text: Annotated[list[str] | None, typer.Option(help="A column to read as categories.")] = None,
+    rules: RulesFile = None,
+    attack_rows: AttackRows = _ATTACK_ROWS,
+    report: Report = None,
+    json_path: Json = None,
+    min_robust_accuracy: Minimum = None,
     decimal: Decimal = None,
     device: Device = None,
     seed: Seed = 0,
 ) -> None:
-    """Fit a defence, save it, and show what it gets right and proves."""
-    check_output(out, train, test, model)
-    from pullback.data.files import Reader, about, find_column
+    """Fit a defence, save it, and show what it gets right, proves and withstands."""
+    check_output(out, train, test, model, rules)
+    outputs = Outputs(report, json_path, min_robust_accuracy)
+    outputs.check(out, train, test, model, rules)
+    from pullback.data.files import Reader, about
     from pullback.data.labelled import Labelled
     from pullback.data.schema import Schema
     from pullback.defense import Defense
 
-    estimator = load_model(model)
+    estimator, limits = load_model(model), read_rules(rules)
     budget = "auto" if epsilon is None else epsilon
     units = None if scale == "none" else scale
     defense = Defense(estimator, None, budget, units, purify, false_alarm_rate, device, seed)
     defense.check_parameters()
     reader = Reader(target, text or (), decimal)
     with about(train):
-        table = reader.read(train)
-        rows = Labelled.from_table(table, target)
+        rows = Labelled.read(train, reader)
         if hasattr(estimator, "classes_"):
             rows = rows.spelled_as(estimator.classes_.tolist())
         rows = rows.features(drop or (), keep or (), getattr(estimator, "feature_names_in_", None))
@@ -73,33 +91,45 @@ def harden(
             rows.notes.append(f"Held out {len(test_rows.y):,} rows for testing.")
     if test is not None:
         with about(test):
-            name = str(find_column(target, table.columns))
-            test_rows = Labelled.from_table(
-                replace(reader, target=name, schema=schema).read(test), name, training=False
-            )
+            test_rows = Labelled.read(test, replace(reader, target=rows.target, schema=schema))
             schema.cells(test_rows.X)  # so that a bad test file fails before the fit
+    if limits is not None:
+        with about(f"{rules} on {test or train}"):
+            limits.limits(schema, schema.cells(test_rows.X))
     with about(train):
-        comparison = _fit(defense, rows, test_rows)
-    defense.save(out)
+        comparison, contest = _fit(defense, rows, test_rows, limits, attack_rows, seed)
+    outputs.write(contest, rows)
+    if outputs.passes(contest):
+        defense.save(out)
     terminal.show(Console(), comparison)
+    outputs.show(contest)
     terminal.say(Console(), f"Saved the defence to {out}")
 
 
-def demo(seed: Seed = 0) -> None:
+def demo(report: Report = None, seed: Seed = 0) -> None:
     """Harden a classifier of handwritten digits. It needs no files and no network."""
+    outputs = Outputs(report)
+    outputs.check()
     from sklearn.datasets import load_digits
 
     from pullback.data.labelled import Labelled
     from pullback.defense import Defense
+    from pullback.evaluation import Rules
 
     X, y = load_digits(return_X_y=True)
     digits = Labelled(X / 16, y, ["Handwritten digits: 8 by 8 pixels, each from 0 to 1."])
-    comparison = _fit(Defense(scale=None, random_state=seed), *digits.split(_TEST_SHARE, seed))
+    train, test = digits.split(_TEST_SHARE, seed)
+    defense = Defense(scale=None, random_state=seed)
+    comparison, contest = _fit(defense, train, test, Rules(bounds=(0, 1)), _ATTACK_ROWS, seed)
+    outputs.write(contest, train)
     terminal.show(Console(), comparison)
+    outputs.show(contest)
     Console().print("Next: pullback harden TRAIN.csv --target COLUMN --out defence.pullback")
 
 
-def _fit(defense: Defense, train: Labelled, test: Labelled) -> Comparison:
+def _fit(
+    defense: Defense, train: Labelled, test: Labelled, rules: Rules | None, limit: int, seed: int
+) -> tuple[Comparison, list[Attacked]]:
     from pullback.evaluation.hardening import Comparison
 
     console = Console()
@@ -113,5 +143,6 @@ def _fit(defense: Defense, train: Labelled, test: Labelled) -> Comparison:
         f"{len(defense.classes_):,} classes in {time.perf_counter() - start:.1f} s.",
         highlight=False,
     )
-    with progress_bar("Scoring", total=None):
-        return Comparison.measure(defense, train, test)
+    with progress_bar("Attacking") as progress:
+        comparison = Comparison.measure(defense, train, test)
+        return comparison, comparison.attack(rules, limit, seed, progress)

@@ -15,6 +15,8 @@ Decimal = Annotated[
     Literal[".", ","] | None,
     typer.Option(help="The decimal mark, for a file that leaves it in doubt."),
 ]
+Target = Annotated[str, typer.Option(help="The label column: a name, a position, or 'last'.")]
+Scale = Annotated[Literal["auto", "standard", "none"], typer.Option(help="The units of distance.")]
 Model = Annotated[Path | None, typer.Option(help="A fitted classifier, saved with skops.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda.")]
@@ -34,8 +36,13 @@ def check_output(out: Path, *inputs: Path | None) -> None:
     from pullback.data.atomic import check_destination
 
     check_destination(out)
-    if out.is_file() and any(path and path.is_file() and out.samefile(path) for path in inputs):
-        raise ValueError(f"{out}: is also an input, and would be overwritten.")
+    for path in filter(None, inputs):
+        if out.resolve() == path.resolve() or (
+            out.is_file() and path.is_file() and out.samefile(path)
+        ):
+            raise ValueError(
+                f"{out}: is also another of this run's files, and would be overwritten."
+            )
 
 
 def load_model(path: Path | None) -> Any:

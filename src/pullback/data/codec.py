@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pullback.data.scale import Scale
-from pullback.data.schema import UNSEEN, Schema
+from pullback.data.schema import UNSEEN, Schema, as_rows
 
 MAX_VECTOR_WIDTH = 50_000
 _MAX_LEVELS = 12  # a column with so few values takes no others
@@ -139,6 +139,10 @@ class Codec:
         movable = torch.zeros_like(vectors, dtype=torch.bool)
         movable[:, : len(self.schema.numeric)] = present[:, self.schema.numeric]
         return Encoded(vectors, movable, unreadable)
+
+    def vectors(self, X: Any) -> Tensor:
+        """Map the user's rows to vectors."""
+        return self.encode(self.schema.cells(as_rows(X)).to(self.low.device)).vectors
 
     def decode(self, vectors: Tensor, original: Tensor | None = None) -> Tensor:
         """Map vectors to legal cells. Known categories in `original` stay as they are.

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pullback.data.files import find_column
+from pullback.data.files import Reader, find_column
 from pullback.data.numbers import parse
 from pullback.data.schema import UNSEEN, Rows, is_identifier, positions, take
 
@@ -19,23 +20,27 @@ _INDEX_NAME = re.compile(r"(?i:unnamed: \d+|index|(.*[\W_])?id)|.*[a-z](Id|ID)")
 
 @dataclass(frozen=True)
 class Labelled:
-    """Rows, their labels, and what was left out on the way."""
+    """Rows, their labels, what was left out on the way, and the label column's name."""
 
     X: Rows
     y: np.ndarray
     notes: list[str] = field(default_factory=list)
+    target: str = ""
 
     @classmethod
-    def from_table(cls, table: pd.DataFrame, target: str, training: bool = True) -> Labelled:
-        """Split off the `target` column, and drop the rows that have no label."""
-        name = find_column(target, table.columns)
+    def read(cls, path: Path, reader: Reader) -> Labelled:
+        """Read a file, split off the reader's target, and drop the rows that have no label."""
+        table = reader.read(path)
+        name = find_column(reader.target or "last", table.columns)
         present = table[name].notna()
         if not present.any():
             raise ValueError(f"has no row with a label in column {name!r}.")
-        if training and table[name].nunique() == 1:
+        if reader.schema is None and table[name].nunique() == 1:
             raise ValueError(f"column {name!r} holds only one class; at least two are needed.")
         notes = [] if present.all() else [f"Left out {(~present).sum():,} rows with no label."]
-        return cls(table[present].drop(columns=name), _labels(table[name][present]), notes)
+        return cls(
+            table[present].drop(columns=name), _labels(table[name][present]), notes, str(name)
+        )
 
     def features(
         self, drop: Sequence[str] = (), keep: Sequence[str] = (), only: Sequence[str] | None = None
@@ -73,7 +78,7 @@ class Labelled:
         if not held.any():
             raise ValueError("has too few rows in each class to hold any out; pass --test.")
         train, test = (Labelled(take(self.X, part), self.y[part]) for part in (~held, held))
-        return replace(train, notes=self.notes), test
+        return replace(train, notes=self.notes, target=self.target), test
 
 
 def _labels(column: pd.Series) -> np.ndarray:

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 from pandas.api import types
-from sklearn.utils import check_array
+from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
 
 UNSEEN = -1
@@ -44,6 +44,16 @@ def as_rows(X: Any) -> Rows:
     if isinstance(X, list) and np.asarray(X).dtype.kind == "U":
         X = np.array(X, dtype=object)  # or the numbers beside the strings would turn into text
     return check_array(X, dtype=None, allow_nd=True, ensure_all_finite=False)
+
+
+def as_labels(y: Any) -> np.ndarray:
+    """Return `y` as an array of one label a row."""
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    labels: np.ndarray = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
+    if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
+        raise ValueError("y contains NaN, infinity or missing labels; drop those rows.")
+    return labels
 
 
 def take(X: Rows, index: Any) -> Rows:
@@ -144,7 +154,7 @@ class Schema:
         size = max(_BLOCK_CELLS // (self.width + sum(map(len, self.categories.values()))), 256)
         return (take(rows, slice(i, i + size)) for i in range(0, max(len(rows), 1), size))
 
-    def _columns_in(self, X: Rows) -> list[int]:
+    def columns_in(self, X: Rows) -> list[int]:
         """Locate our columns in `X`: by name between DataFrames, else by position."""
         if isinstance(X, pd.DataFrame) and self.names is not None:
             found = positions(self.names, [_plain(name) for name in X.columns])
@@ -166,7 +176,7 @@ class Schema:
 
     def cells(self, X: Rows) -> Tensor:
         """Read rows as cells, shaped (n_rows, width). A tensor keeps its device and graph."""
-        columns = self._columns_in(X)
+        columns = self.columns_in(X)
         if not self.categories and isinstance(X, Tensor):
             return X.flatten(1).double()
         if not self.categories and isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
@@ -192,14 +202,24 @@ class Schema:
         assert self.names is not None
         return pd.DataFrame(dict(zip(self.names, self._series(cells, self.dtypes), strict=True)))
 
-    def rows_like(self, cells: Tensor, X: Rows) -> Rows:
-        """Write cells in the form of `X`: its type, index, column order and extra columns."""
+    def rows_like(self, cells: Tensor, X: Rows, keep_categories: bool = False) -> Rows:
+        """Write cells in the form of `X`: its type, index, column order and extra columns.
+
+        With `keep_categories`, those come from `X` too, so that unseen ones survive.
+        """
+        kept = list(self.categories) if keep_categories else []
         if isinstance(X, Tensor):
             return _cast_tensor(cells.to(X.device), X.dtype).view(X.shape)
         if isinstance(X, np.ndarray):
-            return self._array(cells, X.dtype).reshape(X.shape)
-        columns = self._columns_in(X)
+            array = self._array(cells, X.dtype)
+            if kept:
+                array = array.copy()
+                array[:, kept] = X[:, kept]
+            return array.reshape(X.shape)
+        columns = self.columns_in(X)
         series = dict(zip(columns, self._series(cells, X.dtypes.iloc[columns]), strict=True))
+        for column in kept:
+            del series[columns[column]]
         frame = pd.DataFrame({i: series.get(i, X.iloc[:, i].array) for i in range(X.shape[1])})
         return frame.set_axis(X.columns, axis=1).set_axis(X.index)
 

@@ -20,11 +20,11 @@ from sklearn.base import (
     clone,
 )
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags, check_consistent_length, check_scalar, column_or_1d
+from sklearn.utils import Tags, check_consistent_length, check_scalar
 from torch import Tensor, nn
 
 from pullback.data.codec import Codec
-from pullback.data.schema import Rows, Schema, as_rows, concatenate
+from pullback.data.schema import Rows, Schema, as_labels, as_rows, concatenate
 from pullback.defense import storage
 from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
@@ -111,13 +111,14 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         progress : called from time to time with the share of the work that is done
         """
         epsilon = self.check_parameters()
-        X, y = as_rows(X), _as_labels(y)
+        X, y = as_rows(X), as_labels(y)
         check_consistent_length(X, y)
         schema, classes = Schema.infer(X), _classes(y)
         with torch.inference_mode(False), torch.no_grad():
             cells = schema.cells(X).detach()
             cells = cells if self.device is None else cells.to(self.device)
-            codec = Codec.fit(schema, cells, self.scale)
+            manifold = Atlas() if self.manifold is None else clone(self.manifold)
+            codec = Codec.fit(schema, cells, None if manifold.keeps_units else self.scale)
             generator = make_generator(self.random_state, cells.device)
             classifier, keeps_gaps = None, False
             if self.estimator is not None:
@@ -127,7 +128,6 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
                 classifier, keeps_gaps = _probe(model, codec, cells, classes)
                 classes = classifier.classes
             vectors, movable, _ = codec.encode(cells)
-            manifold = Atlas() if self.manifold is None else clone(self.manifold)
             task = Task(epsilon, movable, generator, progress or Task.progress)
             manifold.fit(vectors, pd.Index(classes).get_indexer(pd.Index(y)), task)
         # Rows that lie exactly on the manifold must not be flagged for their rounding error.
@@ -145,6 +145,12 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         check_scalar(self.purify, "purify", (bool, np.bool_))
         if not (self.manifold is None or isinstance(self.manifold, Manifold)):
             raise TypeError(f"manifold={self.manifold!r} must be one such as pb.manifolds.Atlas().")
+        if self.manifold is not None:
+            kind = type(self.manifold).__name__
+            if self.estimator is None and not self.manifold.has_classes:
+                raise ValueError(f"this {kind} has no classes, so the defence needs an estimator.")
+            if self.manifold.keeps_units and self.scale is not None and str(self.scale) != "auto":
+                raise ValueError(f"a {kind} keeps its own units, so scale must be 'auto' or None.")
         if isinstance(self.epsilon, str) and self.epsilon == "auto":
             return None
         if not (isinstance(self.epsilon, Real) and 0 < float(self.epsilon) < np.inf):
@@ -154,6 +160,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     def _adopt(self, guard: Guard, classes: np.ndarray) -> Self:
         self.guard_, self.classes_, self.threshold_ = guard, classes, guard.threshold
         self.manifold_, self.epsilon_ = guard.manifold, guard.manifold.epsilon_
+        self.manifold_.codec_ = guard.codec
         self.estimator_ = guard.classifier.model if guard.classifier else None
         self.scale_, self.n_features_in_ = guard.codec.scale, guard.codec.schema.width
         names = guard.codec.schema.names
@@ -268,15 +275,6 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _as_labels(y: Any) -> np.ndarray:
-    if y is None:
-        raise ValueError("Defense requires y to be passed, but the target y is None.")
-    labels: np.ndarray = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
-    if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
-        raise ValueError("y contains NaN, infinity or missing labels; drop those rows.")
-    return labels
 
 
 def _classes(y: np.ndarray) -> np.ndarray:

@@ -105,7 +105,8 @@ class Guard:
             unusable[:, column] |= cells[:, column] == UNSEEN
         return self.pull_back(cells).where(unusable, cells) if unusable.any() else cells
 
-    def _shown(self, cells: Tensor, projection: Projection) -> Tensor:
+    def shown(self, cells: Tensor, projection: Projection) -> Tensor:
+        """Return the cells that the classifier sees."""
         return self._purified(cells, projection) if self.purify else self.readable(cells)
 
     def judge(self, cells: Tensor, prove: bool = False) -> Verdict:
@@ -117,7 +118,7 @@ class Guard:
             projection = self.manifold.project(encoded.vectors)
         label, disputed = projection.label, torch.zeros_like(encoded.unreadable)
         if self.classifier is not None and len(cells):
-            label, usable = self.classifier.labels(self._shown(cells, projection))
+            label, usable = self.classifier.labels(self.shown(cells, projection))
             disputed = (
                 ~usable if projection.label is None else ~usable | (label != projection.label)
             )
@@ -140,16 +141,17 @@ class Guard:
         """
         encoded = self.codec.encode(cells)
         if self.classifier is None or not len(cells):
-            return self._manifold_logits(encoded.vectors)
-        shown = self._shown(cells, self.manifold.project(encoded.vectors))
+            return self.padded(self.manifold.logits(encoded.vectors))
+        shown = self.shown(cells, self.manifold.project(encoded.vectors))
         logits = self.classifier.logits(shown)
-        if encoded.vectors.requires_grad and (self.purify or not logits.requires_grad):
-            stand_in = self._manifold_logits(encoded.vectors).nan_to_num(neginf=0.0)
+        masked = self.purify or not logits.requires_grad
+        if masked and encoded.vectors.requires_grad and self.manifold.has_classes:
+            stand_in = self.padded(self.manifold.logits(encoded.vectors)).nan_to_num(neginf=0.0)
             logits = logits + (stand_in - stand_in.detach())
         return logits
 
-    def _manifold_logits(self, vectors: Tensor) -> Tensor:
-        logits = self.manifold.logits(vectors)
+    def padded(self, logits: Tensor) -> Tensor:
+        """Extend the manifold's logits to the classes that only the classifier knows."""
         return nn.functional.pad(logits, (0, self.n_classes - logits.shape[1]), value=-torch.inf)
 
 

@@ -16,9 +16,9 @@ from pullback.data.codec import Codec
 from pullback.data.schema import Schema
 from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Guard
-from pullback.manifolds import Atlas, Manifold
+from pullback.manifolds import Atlas, Curves, Flow, Manifold
 
-_MANIFOLDS: dict[str, type[Manifold]] = {"Atlas": Atlas}
+_MANIFOLDS: dict[str, type[Manifold]] = {kind.__name__: kind for kind in (Atlas, Curves, Flow)}
 
 
 def save(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from pullback.data.labelled import Labelled
 from pullback.data.schema import take
 from pullback.defense import Defense
 from pullback.defense.classifier import Classifier
+from pullback.evaluation.contest import Attacked
+from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
 
 _REFERENCE_ROWS = 50_000
@@ -27,6 +30,7 @@ class Comparison:
 
     Attributes
     ----------
+    bare_rows : the test rows, with any cells that the bare model cannot read pulled back
     bare : the user's model, or boosted trees fitted for reference where there is none
     bare_right, constant_right : bool arrays, one entry for each test row
     """
@@ -34,6 +38,7 @@ class Comparison:
     defense: Defense
     test: Labelled
     scorecard: Scorecard
+    bare_rows: Labelled
     bare: Classifier
     bare_right: np.ndarray
     constant: Any
@@ -54,16 +59,58 @@ class Comparison:
             labels = bare.classes[bare.labels(cells)[0].cpu().numpy()]
         constant = pd.Series(train.y).mode().tolist()[0]
         y = test.y.astype(object)
-        return cls(
-            defense, test, scorecard, bare, labels.astype(object) == y, constant, y == constant
+        rows = Labelled(
+            guard.codec.schema.rows_like(cells, test.X, keep_categories=guard.classifier is None),
+            test.y,
         )
+        return cls(
+            defense,
+            test,
+            scorecard,
+            rows,
+            bare,
+            labels.astype(object) == y,
+            constant,
+            y == constant,
+        )
+
+    @property
+    def bare_name(self) -> str:
+        """What to call the bare model."""
+        return "Boosted trees" if self.defense.estimator_ is None else "Bare model"
+
+    def attack(
+        self, rules: Rules | None, limit: int, seed: int, progress: Callable[[float], None]
+    ) -> list[Attacked]:
+        """Attack the bare model and the defence on the same rows, in the defence's units."""
+        options = {"epsilon": self.defense.epsilon_, "scale": self.defense.scale_, "rules": rules}
+        return [
+            Attacked.run(
+                self.bare_name,
+                self.bare,
+                self.bare_rows,
+                limit,
+                seed,
+                lambda done: progress(done / 2),
+                **options,
+            ),
+            Attacked.run(
+                "Defence",
+                self.defense,
+                self.test,
+                limit,
+                seed,
+                lambda done: progress(0.5 + done / 2),
+                **options,
+            ),
+        ]
 
 
 def _reference(defense: Defense, train: Labelled) -> Classifier:
     codec = defense.guard_.codec
 
     def vectors(X: Any) -> np.ndarray:
-        return codec.encode(codec.schema.cells(X).to(codec.low.device)).vectors.cpu().numpy()
+        return codec.vectors(X).cpu().numpy()
 
     # Without the penalty, a class of a few rows can make boosting diverge.
     trees = HistGradientBoostingClassifier(

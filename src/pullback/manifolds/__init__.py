@@ -2,5 +2,7 @@
 
 from pullback.manifolds.atlas import Atlas
 from pullback.manifolds.base import Manifold, Projection, Task
+from pullback.manifolds.curves import Curves
+from pullback.manifolds.flow import Flow
 
-__all__ = ["Atlas", "Manifold", "Projection", "Task"]
+__all__ = ["Atlas", "Curves", "Flow", "Manifold", "Projection", "Task"]

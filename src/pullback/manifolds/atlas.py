@@ -28,8 +28,8 @@ class Atlas(Manifold):
     """Bounded flat charts that cover each class, and so have the data's pieces and loops.
 
     It holds two sets. The *faithful* charts lie on the data, and give the projection, the distance
-    and the samples. The *refined* charts start from a coarser cover and are trained for the certified radius;
-    the nearest of them gives the class.
+    and the samples. The *refined* charts start from a coarser cover and are trained for the
+    certified radius; the nearest of them gives the class.
 
     Parameters
     ----------
@@ -194,7 +194,7 @@ class Atlas(Manifold):
         )
         if not torch.equal(self.faithful_.labels.unique(), refined.labels.unique()):
             raise ValueError("the two sets of charts have different classes")
-        self.n_classes_ = int(refined.labels.max()) + 1
+        self.n_classes_, self.device = int(refined.labels.max()) + 1, self.origin_.device
         self._set_refined(refined)
         return self
 

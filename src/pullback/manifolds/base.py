@@ -12,6 +12,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from torch import Tensor
 
+from pullback.data.codec import Codec
+
 _HELD_OUT_SHARE = 0.2
 _MAX_HELD_OUT = 5000
 
@@ -26,12 +28,14 @@ class Projection(NamedTuple):
     label : Tensor of shape (n_rows,), or None from a manifold without classes
     radius : Tensor of shape (n_rows,), or None unless asked for and provable
         No input nearer to the row than this gets another label.
+    converged : bool Tensor of shape (n_rows,), or None where the projection is exact
     """
 
     points: Tensor
     distance: Tensor
     label: Tensor | None = None
     radius: Tensor | None = None
+    converged: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -61,20 +65,33 @@ class Manifold(BaseEstimator, ABC):
         The budget that was given or chosen.
     held_out_distance_ : Tensor
         The distances of training rows that were set aside, taken before any fitting to them.
+    codec_ : Codec or None
+        In a defence, the map from the user's rows to this manifold's vectors.
     """
 
     certifies: ClassVar[bool] = False
+    keeps_units: ClassVar[bool] = False  # it is supplied in the data's units, so none are fitted
+    device = torch.device("cpu")
+    codec_: Codec | None = None
     epsilon_: float
     n_classes_: int
     held_out_distance_: Tensor
 
-    def fit(self, x: Any, y: Any, task: Task | None = None) -> Self:
-        """Fit to rows `x` shaped (n_rows, d) with class indices `y`."""
+    @property
+    def has_classes(self) -> bool:
+        """Whether projections have labels. A defence needs an estimator where they do not."""
+        return True
+
+    def fit(self, x: Any, y: Any, task: Task | None = None, random_state: Any = None) -> Self:
+        """Fit to rows `x` shaped (n_rows, d) with class indices `y`.
+
+        `random_state` seeds the fit where no `task` is given.
+        """
         with torch.inference_mode(False), torch.no_grad():
             x = torch.as_tensor(x).detach().to(torch.float64, copy=True)
             y = torch.as_tensor(y, device=x.device).to(torch.long, copy=True)
-            task = task or Task(generator=make_generator(None, x.device))
-            self.n_classes_ = int(y.max()) + 1
+            task = task or Task(generator=make_generator(random_state, x.device))
+            self.n_classes_, self.device = int(y.max()) + 1, x.device
             self._fit(x, y, _hold_out(y, task.generator), task)
         return self
 
@@ -93,6 +110,10 @@ class Manifold(BaseEstimator, ABC):
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
         """Score the classes, shaped (n_rows, n_classes). The largest is the projection's label."""
+
+    def project_with_logits(self, x: Tensor) -> tuple[Projection, Tensor]:
+        """Do both, sharing the work where that is costly."""
+        return self.project(x), self.logits(x)
 
     @abstractmethod
     def sample(self, n: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from pullback.defense import Defense
+    from pullback.evaluation.contest import Attacked
     from pullback.evaluation.hardening import Comparison
 
 _MUCH = 0.03  # of accuracy
@@ -50,7 +51,6 @@ def share(marks: Any) -> str:
 def show(console: Console, result: Comparison) -> None:
     """Print accuracy, certificates, flags and units, and any warning that they call for."""
     defense, card, epsilon = result.defense, result.scorecard, result.defense.epsilon_
-    bare = "Boosted trees, for reference" if defense.estimator_ is None else "Bare model"
     constant = share(result.constant_right)
     table(
         console,
@@ -58,7 +58,7 @@ def show(console: Console, result: Comparison) -> None:
         ["Model", "Clean", "Certified"],
         [
             ["Defence", share(card.right), share(card.certified(epsilon))],
-            [bare, share(result.bare_right), "no proof"],
+            [result.bare_name, share(result.bare_right), "no proof"],
             [f"Constant answer, {result.constant}", constant, constant],
         ],
     )
@@ -87,7 +87,16 @@ def show(console: Console, result: Comparison) -> None:
     for warning in _warnings(result):
         console.print()
         console.print(plain(warning), style="yellow")
+
+
+def show_contest(console: Console, contest: list[Attacked]) -> None:
+    """Print the results of an attack, and what they mean."""
+    from pullback.evaluation.contest import headline, verdicts
+
+    table(console, *headline(contest))
     console.print()
+    for line in verdicts(contest):
+        console.print(plain(line), style="bold")
 
 
 def _classes(console: Console, result: Comparison) -> None:

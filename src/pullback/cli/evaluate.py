@@ -1,0 +1,156 @@
+"""``pullback evaluate``, and the outputs that it shares with ``harden``."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.console import Console
+
+from pullback.cli.shared import (
+    Decimal,
+    Device,
+    Model,
+    Seed,
+    Target,
+    check_output,
+    load_model,
+    progress_bar,
+)
+from pullback.report import terminal
+
+if TYPE_CHECKING:
+    from pullback.data.labelled import Labelled
+    from pullback.evaluation import Rules
+    from pullback.evaluation.contest import Attacked
+
+RulesFile = Annotated[Path | None, typer.Option(help="A TOML file of limits on the attack.")]
+Report = Annotated[Path | None, typer.Option(help="Where to write an HTML report.")]
+Json = Annotated[Path | None, typer.Option("--json", help="Where to write the figures as JSON.")]
+Minimum = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, help="Exit with 3 if robust accuracy is under this share."),
+]
+AttackRows = Annotated[int, typer.Option(min=1, help="Attack at most this many rows, at random.")]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where the results of an attack go, and the bar that they have to pass."""
+
+    report: Path | None = None
+    json: Path | None = None
+    minimum: float | None = None
+
+    def check(self, *others: Path | None) -> None:
+        """Refuse outputs that cannot be written, or that would replace one of the `others`."""
+        if self.report is not None:
+            check_output(self.report, self.json, *others)
+        if self.json is not None:
+            check_output(self.json, *others)
+
+    def write(self, contest: list[Attacked], rows: Labelled) -> None:
+        """Write the report and the JSON. The last model's figures are at the JSON's top level."""
+        from pullback.data.atomic import replacing
+
+        if self.report is not None:
+            from pullback.report import page
+
+            with progress_bar("Writing the report", total=None):
+                page.write(self.report, contest, rows)
+        if self.json is not None:
+            figures = contest[-1].result.summary()
+            if len(contest) > 1:
+                figures["bare"] = contest[0].result.summary()
+            with replacing(self.json) as file:
+                file.write(json.dumps(figures, indent=2).encode() + b"\n")
+
+    def passes(self, contest: list[Attacked]) -> bool:
+        """Tell whether the last model reaches the minimum."""
+        return self.minimum is None or contest[-1].result.robust_accuracy >= self.minimum
+
+    def show(self, contest: list[Attacked]) -> None:
+        """Print the results, and exit with 3 if they fall short."""
+        terminal.show_contest(Console(), contest)
+        if not self.passes(contest):
+            reached = contest[-1].result.robust_accuracy
+            terminal.say(
+                Console(stderr=True), f"Robust accuracy {reached:.3f} is under {self.minimum}."
+            )
+            raise typer.Exit(3)
+
+
+def read_rules(path: Path | None) -> Rules | None:
+    """Read the file given as ``--rules``."""
+    from pullback.data.files import about
+    from pullback.evaluation import Rules
+
+    if path is None:
+        return None
+    with about(path):
+        return Rules.read(path)
+
+
+def _is_skops(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def evaluate(
+    subject: Annotated[
+        Path, typer.Argument(help="A saved defence, or a classifier saved with skops.")
+    ],
+    rows: Annotated[Path, typer.Argument(help="Labelled test rows.")],
+    target: Target,
+    epsilon: Annotated[
+        float | None, typer.Option(min=0, help="The budget. By default a defence's own.")
+    ] = None,
+    norm: Annotated[Literal["2", "inf"], typer.Option(help="The budget's norm.")] = "2",
+    units_of: Annotated[
+        Path | None, typer.Option(help="A defence whose units and budget to use for a bare model.")
+    ] = None,
+    rules: RulesFile = None,
+    attack_rows: AttackRows = 1000,
+    report: Report = None,
+    json_path: Json = None,
+    min_robust_accuracy: Minimum = None,
+    model: Model = None,
+    decimal: Decimal = None,
+    device: Device = None,
+    seed: Seed = 0,
+) -> None:
+    """Attack a defence or a bare model, and show what is left."""
+    outputs = Outputs(report, json_path, min_robust_accuracy)
+    outputs.check(subject, rows, rules, model, units_of)
+    from pullback.data.files import Reader, about
+    from pullback.data.labelled import Labelled
+    from pullback.defense import load
+    from pullback.evaluation.contest import Attacked
+
+    is_bare = _is_skops(subject)
+    fitted = load_model(subject) if is_bare else load(subject, load_model(model), device)
+    options: dict[str, Any] = {"epsilon": epsilon, "norm": norm, "rules": read_rules(rules)}
+    schema = None if is_bare else fitted.guard_.codec.schema
+    if units_of is not None:
+        donor = load(units_of, load_model(model))
+        schema = donor.guard_.codec.schema
+        options |= {
+            "scale": donor.scale_,
+            "epsilon": donor.epsilon_ if epsilon is None else epsilon,
+        }
+    if is_bare and options["epsilon"] is None:
+        raise ValueError(f"{subject}: a bare model has no budget; pass --epsilon or --units-of.")
+    with about(rows), progress_bar("Attacking") as progress:
+        test = Labelled.read(rows, Reader(target, decimal=decimal, schema=schema))
+        if is_bare:
+            names = getattr(fitted, "feature_names_in_", None) if schema is None else schema.names
+            test = test.features(only=names)
+        name = "Bare model" if is_bare else "Defence"
+        contest = [Attacked.run(name, fitted, test, attack_rows, seed, progress, **options)]
+    for note in test.notes:
+        terminal.say(Console(), note)
+    outputs.write(contest, test)
+    outputs.show(contest)

@@ -1,0 +1,163 @@
+"""Searches that need no gradient: along lines to other classes, on scores, and on labels alone."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pullback.evaluation.search import Search
+from pullback.evaluation.victims import Lens
+
+BROOD = 32  # candidates for each row in a step
+STARTS = 12
+
+
+def towards(search: Search, rows: Tensor, pool: Tensor, pool_labels: Tensor) -> Tensor:
+    """Head for near `pool` cells of other classes, and return the changes that would reach them.
+
+    The result is shaped (n_rows, STARTS, width). Each class's nearest comes before any second.
+    """
+    threat = search.threat
+    here, there = (
+        threat.scale.apply(cells).nan_to_num(0.0, 0.0, 0.0)[:, threat.schema.numeric]
+        for cells in (threat.cells[rows], pool)
+    )
+    distances = torch.cdist(here, there).masked_fill(search.y[rows, None] == pool_labels, torch.inf)
+    classes = pool_labels.expand_as(distances)
+    least = distances.new_full((len(rows), int(pool_labels.max()) + 1), torch.inf)
+    least = least.scatter_reduce(1, classes, distances, "amin").gather(1, classes)
+    order = (
+        distances.where(distances > least, distances / 2)
+        .topk(min(STARTS, len(pool)), largest=False)
+        .indices
+    )
+    each = rows.repeat_interleave(order.shape[1])
+    changes = threat.box(each, threat.change(each, pool[order.flatten()])).view(*order.shape, -1)
+    for change in changes.unbind(1):
+        live = search.harm[rows] < 2
+        search.submit(rows[live], change[live])
+    return changes
+
+
+def evolve(search: Search, lens: Lens, rows: Tensor, steps: int, until: float = 2) -> None:
+    """Keep the best of a brood of mutations. Most touch few columns, which suits trees."""
+    threat = search.threat
+    parent = threat.cells.new_zeros(len(rows), threat.cells.shape[1])
+    top = parent.new_full((len(rows),), -torch.inf)
+    for step in range(steps):
+        each = rows.repeat_interleave(BROOD)
+        change, free = parent.repeat_interleave(BROOD, 0), threat.movable[each]
+        n, width = change.shape
+        # From about one column to all of them, and from the whole budget to a thirtieth of it.
+        share = free.sum(1, keepdim=True).clamp(min=1) ** -search.uniform(n, 1).sqrt()
+        lots = search.uniform(n, width).masked_fill(~free, 2)
+        chosen = (lots < share) | (lots == lots.amin(1, keepdim=True))
+        size = threat.epsilon * 30 ** -search.uniform(n, 1).square()
+        jump = threat.steepest(search.noise(n) * chosen) * size * (1 if threat.norm == 2 else 2)
+        if threat.norm == 2:
+            # A tree ignores most of a change. Taking some back frees budget for where it counts.
+            dropped = search.uniform(n, width) < 0.3 * search.uniform(n, 1).square()
+            change = (
+                change
+                * ~dropped
+                * (1 - 0.3 * search.uniform(n, width) * (search.uniform(n, 1) < 0.3))
+            )
+            room = (threat.epsilon**2 - change.square().sum(1, keepdim=True)).clamp(min=0).sqrt()
+            polite = search.uniform(n, 1) < 0.5
+            jump = jump * torch.where(polite, (room / size).clamp(max=1), 1.0)
+        change = threat.project(each, change + jump)
+        cells = threat.record(each, change)
+        terms = search.look(lens, cells).terms(search.y[each])
+        score = (
+            terms[:, 0]
+            if terms.shape[1] == 1
+            else terms.clamp(max=0).sum(1) + 1e-9 * (terms > 0).all(1)
+        )
+        score = score.masked_fill(~threat.is_valid(each, cells), -torch.inf)
+        change = threat.change(each, cells)
+        # Among equal scores the shorter change wins, since it leaves more to spend.
+        rank = score - 1e-12 * threat.length(change) / threat.epsilon
+        if threat.norm == 2:
+            rank = (
+                rank
+                - 0.05
+                * score.view(-1, BROOD).nan_to_num(neginf=0.0).std(1).repeat_interleave(BROOD)
+                * (1 - step / steps)
+                * change.square().sum(1)
+                / threat.epsilon**2
+            )
+        pick = rank.view(-1, BROOD).argmax(1) + BROOD * torch.arange(len(rows), device=rows.device)
+        better = score[pick] >= top
+        top, parent = score[pick].where(better, top), change[pick].where(better[:, None], parent)
+        fooled = better & (top > 0) if step < steps - 1 else top.isfinite()
+        search.submit(rows[fooled], parent[fooled])
+        live = search.harm[rows] < until
+        rows, parent, top = rows[live], parent[live], top[live]
+        if not len(rows):
+            break
+
+
+def walk(search: Search, rows: Tensor, starts: Tensor, steps: int) -> None:
+    """Follow the decision boundary towards each row, seeing only labels and flags.
+
+    `starts` holds changes of any length, shaped (n_rows, n_starts, width). A row for which none of
+    them fools the model is left as it is.
+    """
+    threat = search.threat
+
+    def fools(rows: Tensor, changes: Tensor) -> Tensor:
+        each = rows.repeat_interleave(changes.shape[1])
+        cells = threat.moved(each, threat.box(each, changes.flatten(0, 1)))
+        return (search.assess(each, cells) == 2).view(changes.shape[:2])
+
+    def shorten(rows: Tensor, changes: Tensor, low: float, rounds: int) -> Tensor:
+        inside = changes.new_full((*changes.shape[:2], 1), low)
+        outside = torch.ones_like(inside)
+        for _ in range(rounds):
+            middle = (inside + outside) / 2
+            wrong = fools(rows, middle * changes)[:, :, None]
+            inside, outside = inside.where(wrong, middle), middle.where(wrong, outside)
+        return outside * changes
+
+    def shortest(changes: Tensor, wrong: Tensor) -> Tensor:
+        pick = threat.length(changes).masked_fill(~wrong, torch.inf).argmin(1)
+        return changes[torch.arange(len(pick), device=pick.device), pick]
+
+    wrong = fools(rows, starts)
+    found = wrong.any(1)
+    if not found.any():
+        return
+    rows = rows[found]
+    change = shortest(shorten(rows, starts[found], 0, 5), wrong[found])
+    normal = torch.zeros_like(change)
+    blends = change.new_tensor([1, 0.6, 0.35, 0.2, 0.1])[:, None, None]
+    cuts = change.new_tensor([0.6, 0.8, 0.92, 0.98])[:, None]
+    for step in range(steps):
+        change = shorten(rows, change[:, None], 0.6, 6)[:, 0]
+        length = threat.length(change)
+        search.submit(rows, change)
+        # A row whose boundary stays far past the budget is not worth more queries.
+        live = (search.harm[rows] < 2) & (length < threat.epsilon * (1.15 + 8 * 0.65**step))
+        rows, change, normal, length = rows[live], change[live], normal[live], length[live]
+        if not len(rows):
+            return
+        probes = normalize(search.noise(len(rows), 4 * BROOD) * threat.movable[rows, None], dim=2)
+        votes = fools(
+            rows, change[:, None] + 0.25 * change.norm(dim=1)[:, None, None] * probes
+        ).double()
+        normal = 0.6 * normal + normalize(
+            ((votes - votes.mean(1, keepdim=True))[:, :, None] * probes).sum(1)
+        )
+        ideal = threat.steepest(threat.unblocked(rows, change, normal)) * length[:, None]
+        turned = (1 - blends) * change[:, None, None] + blends * ideal[:, None, None]
+        turned = (
+            turned
+            / threat.length(turned).clamp(min=1e-300)[..., None]
+            * length[:, None, None, None]
+        )
+        options = torch.cat([change[:, None], (turned * cuts).flatten(1, 2)], 1)
+        wrong = fools(rows, options)
+        wrong[:, 0] = True
+        change = threat.box(rows, shortest(options, wrong))
+    search.submit(rows, change)

@@ -1,0 +1,102 @@
+"""Attack one or two models on the same rows, for the command line and the report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pullback.data.labelled import Labelled
+from pullback.data.schema import take
+from pullback.defense import Defense
+from pullback.evaluation.evaluating import evaluate
+from pullback.evaluation.result import Evaluation
+
+_BUDGETS = 0.25, 0.5, 1.5  # of epsilon, for the curve
+
+
+@dataclass(frozen=True, eq=False)
+class Attacked:
+    """A named model's result on some rows, and the means to attack it at another budget."""
+
+    name: str
+    model: Any
+    rows: Labelled
+    result: Evaluation
+    _evaluate: Callable[..., Evaluation]
+
+    @classmethod
+    def run(
+        cls,
+        name: str,
+        model: Any,
+        rows: Labelled,
+        limit: int | None,
+        seed: int,
+        progress: Callable[[float], None],
+        **options: Any,
+    ) -> Attacked:
+        """Attack at most `limit` rows, chosen by `seed`. `options` go to `evaluate`."""
+        chosen = np.sort(np.random.default_rng(seed).permutation(len(rows.y))[:limit])
+        rows = Labelled(take(rows.X, chosen), rows.y[chosen])
+        again = partial(evaluate, model, rows.X, rows.y, random_state=seed, **options)
+        return cls(name, model, rows, again(progress=progress), again)
+
+    @property
+    def defense(self) -> Defense | None:
+        """The model, if it is a defence."""
+        return self.model if isinstance(self.model, Defense) else None
+
+    def curve(self) -> tuple[list[float], list[float], list[float | None]]:
+        """Return budgets from 0 upwards, with the robust and the certified accuracy at each."""
+        others = (self._evaluate(epsilon=share * self.result.epsilon) for share in (0, *_BUDGETS))
+        results = sorted([self.result, *others], key=lambda result: result.epsilon)
+        # What breaks a row at one budget breaks it at every larger one.
+        robust = np.logical_and.accumulate([result.robust for result in results]).mean(1)
+        return (
+            [r.epsilon for r in results],
+            robust.tolist(),
+            [r.certified_accuracy for r in results],
+        )
+
+
+def headline(contest: list[Attacked]) -> tuple[str, list[str], list[list[str]]]:
+    """Return the title, header and rows of the table of results."""
+
+    def share(value: float | None) -> str:
+        return "none" if value is None else f"{value:.1%}"
+
+    first = contest[0].result
+    title = f"Under attack: {first.n_rows:,} rows, L{first.norm:g} budget {first.epsilon:.3g}"
+    figures: dict[str, Callable[[Evaluation], str]] = {
+        "Clean": lambda r: share(r.clean_accuracy),
+        "Robust, at most": lambda r: share(r.robust_accuracy),
+        "  95% interval": lambda r: "{:.1%} to {:.1%}".format(*r.confidence_interval),
+        "Certified, at least": lambda r: share(r.certified_accuracy),
+        "Stays right, whatever the flags": lambda r: share(r.accuracy_ignoring_flags),
+        "Flagged as they stand": lambda r: share(r.flag_rate),
+        "Fooled, but flagged": lambda r: share(r.caught_rate),
+        "Queries": lambda r: f"{r.queries:,}",
+        "Seconds": lambda r: f"{r.seconds:.1f}",
+    }
+    rows = [[name, *(show(entry.result) for entry in contest)] for name, show in figures.items()]
+    return title, ["", *(entry.name for entry in contest)], rows
+
+
+def verdicts(contest: list[Attacked]) -> list[str]:
+    """Say whether the last model holds up better than the first, and pass on any warning."""
+    lines = [f"{entry.name}: {sign}" for entry in contest for sign in entry.result.masked_gradients]
+    if len(contest) == 2:
+        before, after = (entry.result.robust for entry in contest)
+        gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+        change = f"from {before.mean():.1%} to {after.mean():.1%}"
+        if gained <= lost:
+            lines.append(f"Hardening did not help: robust accuracy went {change}.")
+        elif gained - lost < 2 * (gained + lost) ** 0.5:  # McNemar's test, at about 5%
+            lines.append(f"Hardening did not clearly help: a rise {change} may be chance.")
+        else:
+            lines.append(f"Hardening raised robust accuracy {change}.")
+    return lines

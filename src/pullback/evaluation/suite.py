@@ -1,0 +1,134 @@
+"""Run the attacks, cheapest first, on the rows that are still standing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pullback.evaluation import ascent, blackbox
+from pullback.evaluation.search import Search
+from pullback.evaluation.surrogate import distil
+from pullback.evaluation.victims import GuardedVictim, Lens
+
+_PILOT = 16  # rows on which the costly searches check that the gradients missed nothing
+_POOL = 3000
+
+
+def attack(search: Search, certified: Tensor, progress: Callable[[float], None]) -> list[str]:
+    """Attack every row, and return any signs of masked gradients.
+
+    `certified` rows meet the gradient attacks, as a check on the proof, but no costly search.
+    """
+    signs = ["The model is random, so scores and gradients were averaged over draws."] * (
+        search.draws > 1
+    )
+    flat = {name: _flat_share(search, lens) for name, lens in search.victim.lenses().items()}
+    guarded = isinstance(search.victim, GuardedVictim)
+    has_estimator = (
+        isinstance(search.victim, GuardedVictim) and search.victim.guard.classifier is not None
+    )
+    if (
+        not guarded
+        and flat["PGD"] > 1
+        and isinstance(search.victim.classifier.model, torch.nn.Module)
+    ):
+        signs.append("Masked gradients: the module's output is cut off from its input.")
+    if not guarded and 0.2 < flat["PGD"] <= 1:
+        signs.append(f"Masked gradients: the gradient is zero at {flat['PGD']:.0%} of the rows.")
+    for name, lens in search.victim.lenses().items():
+        # Without the estimator's gradient, BPDA would only repeat the attack before it.
+        if flat[name] < 1 and (name != "BPDA" or flat["transfer from the bare model"] < 1):
+            _follow(
+                search,
+                name,
+                lens,
+                search.standing(),
+                thorough=name.startswith("PGD") and "projection" not in name,
+            )
+    progress(0.3)
+
+    rows = search.standing(search.everyone[~certified])
+    trusted = max(flat.values()) <= 0.2 and search.draws == 1 and not search.threat.is_rugged
+    pool = _pool(search)
+    if trusted and len(rows):
+        order = torch.randperm(len(rows), generator=search.generator, device=rows.device)
+        pilot, rows = rows[order[:_PILOT]], rows[order[_PILOT:]]
+        _without_gradients(search, pilot, pool)
+        missed = len(pilot) - len(search.standing(pilot))
+        if missed > 1:
+            signs.append(
+                f"Masked gradients: searches without them broke {missed} of {len(pilot)} sampled "
+                "rows that gradient attacks had left."
+            )
+        trusted = not missed
+    progress(0.4)
+    if not trusted:
+        _without_gradients(search, rows, pool)
+        if len(rows := search.standing(rows)) and not guarded:
+            _follow(search, "transfer from a surrogate", distil(search, rows), rows, thorough=False)
+    progress(0.9)
+    if isinstance(search.victim, GuardedVictim) and has_estimator:
+        search.attack = "score search"
+        for rows in search.batches(search.standing(until=1), blackbox.BROOD):
+            blackbox.evolve(search, search.victim.label_only, rows, search.steps(25), until=1)
+    return signs
+
+
+def _flat_share(search: Search, lens: Lens) -> float:
+    """Return the share of rows at which `lens` has a zero gradient, or 2 if it has none at all."""
+    rows = search.everyone[:200]
+    cells = search.threat.cells[rows]
+    try:
+        with torch.enable_grad():
+            scores = lens(cells.clone().requires_grad_())
+    except RuntimeError:  # as when a module converts its input to NumPy
+        return 2
+    if not scores.logits[0].requires_grad:
+        return 2
+    gradients = ascent.autograd(search, lens)(rows, torch.zeros_like(cells), None)[1]
+    return float((gradients[:, 0] == 0).all(1).double().mean())
+
+
+def _follow(search: Search, name: str, lens: Lens, rows: Tensor, thorough: bool) -> None:
+    slopes = ascent.autograd(search, lens)
+    for batch in search.batches(rows, 8 * search.draws):
+        search.attack = "FGSM" if name == "PGD" else name
+        ascent.ascend(search, slopes, batch, 1)
+        search.attack = name
+        if len(batch := search.standing(batch)):
+            ascent.targeted(
+                search, lens, slopes, batch, 9 if thorough else 3, 12, 2 if thorough else 1
+            )
+
+
+def _pool(search: Search) -> tuple[Tensor, Tensor]:
+    """Gather cells to head for, with their labels: other rows, and a defence's own manifold."""
+    order = torch.randperm(len(search.y), generator=search.generator, device=search.y.device)
+    cells = search.threat.cells[order[:_POOL]]
+    if isinstance(search.victim, GuardedVictim):
+        guard = search.victim.guard
+        cells = torch.cat(
+            [cells, guard.codec.decode(guard.manifold.sample(_POOL, search.generator)[0])]
+        )
+    return cells, search.verdicts(cells)[0].clamp(min=0)
+
+
+def _without_gradients(search: Search, rows: Tensor, pool: tuple[Tensor, Tensor]) -> None:
+    lens, threat = search.victim.whole, search.threat
+    search.attack = "score search"
+    for batch in search.batches(rows, blackbox.BROOD):
+        blackbox.evolve(search, lens, batch, search.steps(60))
+    for batch in search.batches(search.standing(rows), 4 * blackbox.BROOD):
+        search.attack = "search along the manifold"
+        starts = blackbox.towards(search, batch, *pool)
+        far = 10 * threat.epsilon * threat.steepest(search.noise(len(batch), 4))
+        live = search.harm[batch] < 2
+        search.attack = "finite differences"
+        if live.any():
+            ascent.targeted(search, lens, ascent.differences(search, lens), batch[live], 3, 6, 0)
+        live = search.harm[batch] < 2
+        search.attack = "label-only search"
+        if live.any():
+            blackbox.walk(search, batch[live], torch.cat([starts, far], 1)[live], search.steps(16))

@@ -1,0 +1,77 @@
+"""Choose a flow's latent: from the data's measured topology, or as the first paper does."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pullback.manifolds.bijection import Bijection
+from pullback.manifolds.charts import blocks
+from pullback.topology import pieces
+
+_BAR_KURTOSIS = 2.2  # 1.8 if uniform, and 3 if Gaussian
+
+
+class Design(NamedTuple):
+    """An untrained network, each row's component if that is known, and each component's class."""
+
+    network: Bijection
+    component: Tensor | None
+    labels: Tensor
+
+
+def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> Design:
+    """Give each piece of each class a component: a ring for a loop, a bar for an arc."""
+    component, labels, looped = torch.empty_like(y), [], []
+    for label in y.unique().tolist():
+        members = (y == label).nonzero()[:, 0]
+        rows = x[members]
+        found = pieces(rows)
+        cores = torch.cat([rows[piece.rows] for piece in found])
+        owner = torch.cat(
+            [y.new_full((len(p.rows),), len(labels) + i) for i, p in enumerate(found)]
+        )
+        nearest = [torch.cdist(rows[part], cores).argmin(1) for part in blocks(rows, len(cores))]
+        component[members] = owner[torch.cat(nearest)]
+        labels += [label] * len(found)
+        looped += [piece.betti[1] > 0 and not piece.betti.sparse for piece in found]
+
+    d = x.shape[1]
+    network = Bijection(d, len(labels), 4, max(32, min(4 * d, 256)), True, seed).to(x.device)
+    network.spreads.fill_(1)
+    network.log_weights.copy_((component.bincount() / len(x)).log())
+    for index, is_ring in enumerate(looped):
+        rows = x[component == index]
+        centre = rows.mean(0)
+        variances, axes = torch.linalg.eigh((rows - centre).T @ (rows - centre) / len(rows))
+        lengths, axes = (variances.flip(0).clamp(min=0) + jitter**2).sqrt(), axes.flip(1).T
+        if is_ring:
+            log_length = ((rows - centre) @ axes[:2].T / lengths[:2]).norm(dim=1).log()
+            lengths[:2] *= log_length.mean().exp()
+            network.rings[index] = log_length.std().clamp(0.02, 0.25)
+        elif ((rows - centre) @ axes[0] / lengths[0]).pow(4).mean() < _BAR_KURTOSIS:
+            # A Gaussian's tails would run on past the ends of an arc, and could reach other pieces.
+            lengths[0] *= math.sqrt(3)
+            network.bars[index] = (noise / lengths[0]).clamp(0.01, 0.15)
+        network.place(index, centre, axes, lengths)
+    return Design(network, component, y.new_tensor(labels))
+
+
+def from_paper(x: Tensor, y: Tensor, class_aware: bool, turn: float, seed: int) -> Design:
+    """Put Gaussians on a circle of radius 2.5: one for each class, or one fewer if unaware.
+
+    `turn` rotates that circle, in radians.
+    """
+    count, d = int(y.max()) + class_aware, x.shape[1]
+    network = Bijection(d, count, 8, 128, False, seed).to(x.device)
+    angles = 2 * math.pi * torch.arange(count) / count + turn
+    if count > 1:
+        network.means[:, :2] = 2.5 * torch.stack([-angles.sin(), angles.cos()], 1)
+    network.spreads.fill_({1: 1.0, 2: 0.5}.get(count, 0.3))
+    network.log_weights.fill_(-math.log(count))
+    spread = x.std(0)
+    network.place(slice(None), x.mean(0), torch.eye(d).to(x), spread.where(spread > 0, 1.0))
+    return Design(network, y if class_aware else None, torch.arange(count, device=x.device))
