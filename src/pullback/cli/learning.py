@@ -106,7 +106,8 @@ def mixmatch(
 
     recipe = replace(FEW_LABELS, epochs=epochs, steps_per_epoch=steps_per_epoch, labels=labels)
     chosen = given(network=network, augmentation=augmentation, validation=validation, bf16=bf16)
-    recipe = replace(recipe, options=given(unlabelled_weight=unlabelled_weight), **chosen)
+    options = recipe.options | given(unlabelled_weight=unlabelled_weight)
+    recipe = replace(recipe, options=options, **chosen)
     _compare(experiment, recipe, images, (train_size, test_size), seeds, device, jobs)
 
 

@@ -30,7 +30,7 @@ Augmentation = Annotated[
     typer.Option(help="How to vary the training images."),
 ]
 UnlabelledWeight = Annotated[
-    float | None, typer.Option(help="MixMatch's last weight on unlabelled images; by default 75.")
+    float | None, typer.Option(help="MixMatch's last weight: 20, or 75 in the presets.")
 ]
 Bf16 = Annotated[bool, typer.Option(help="Train under bfloat16 autocast.")]
 
@@ -93,9 +93,12 @@ def train(
         labels=labels,
         validation=validation,
         setting=setting,
-        options=given(alpha=alpha, epsilon=epsilon, unlabelled_weight=unlabelled_weight),
     )
-    recipe = replace(PRESETS[preset] if preset else base, bf16=bf16, seed=seed, **changes)
+    base = PRESETS[preset] if preset else base
+    options = base.options | given(
+        alpha=alpha, epsilon=epsilon, unlabelled_weight=unlabelled_weight
+    )
+    recipe = replace(base, bf16=bf16, seed=seed, options=options, **changes)
     _refuse_unused(recipe, recipe.options | given(setting=setting))
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out}: is a file, not a folder.")

@@ -114,9 +114,14 @@ class Recipe:
         return loss
 
 
-FEW_LABELS = Recipe("adversarial-mixmatch", augmentation="shift-flip", ema=0.999, labels=250)
+# For runs of a few thousand steps, in which the paper's weight of 75 measured worse.
+FEW_LABELS = Recipe(
+    "mixmatch", augmentation="shift-flip", ema=0.999, labels=250, options={"unlabelled_weight": 20}
+)
 _CIFAR = replace(
     FEW_LABELS,
+    method="adversarial-mixmatch",
+    options={},
     network="wrn-28-2",
     epochs=1024,
     steps_per_epoch=1024,
