@@ -24,7 +24,7 @@ def write(
 ) -> None:
     """Save atomically."""
     tensors = {name: part.cpu().contiguous().clone() for name, part in tensors.items()}
-    text = json.dumps(description)
+    text = json.dumps(description, default=lambda number: number.item())  # NumPy's own scalars
     metadata = {"format": FORMAT, "version": str(VERSION), "description": text}
     metadata["sha256"] = _digest(text, tensors)
     with replacing(path) as file:

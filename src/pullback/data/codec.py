@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -92,8 +92,9 @@ class Codec:
 
     def state(self) -> dict[str, Tensor]:
         """Return every tensor, by name."""
-        owners = [(self.scale, fields(Scale)), (self, fields(self)[2:])]
-        return {part.name: getattr(owner, part.name) for owner, parts in owners for part in parts}
+        return self.scale.state() | {
+            part.name: getattr(self, part.name) for part in fields(self)[2:]
+        }
 
     @classmethod
     def from_state(cls, schema: Schema, state: dict[str, Tensor]) -> Codec:
@@ -103,15 +104,10 @@ class Codec:
             dtype = torch.bool if name in ("whole", "gaps") else torch.float64
             if part.shape != shape or part.dtype != dtype or part.isnan().any():
                 raise ValueError(f"the columns' {name} does not fit the schema")
-        scale = Scale(*(state[part.name] for part in fields(Scale)))
+        scale = Scale(state["centre"], state["unit"], state["knee"], schema.names)
         if not ((scale.unit > 0) & (scale.knee >= 0)).all():
             raise ValueError("the scale is not positive")
         return cls(schema, scale, *(state[part.name] for part in fields(cls)[2:]))
-
-    def to(self, device: torch.device) -> Codec:
-        """Return this codec on `device`."""
-        moved: dict[str, Any] = {f.name: getattr(self, f.name).to(device) for f in fields(self)[1:]}
-        return replace(self, **moved)
 
     @cached_property
     def _has_gaps(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.data.schema import Schema
+from pullback.data.schema import UNSEEN, Schema, positions
 
 _HEAVY_TAIL = 5.0  # standard deviation over median departure: 1.5 if normal, 3.6 if log-normal
 _RARE_COST = 3.0  # units that a typical departure from a column's usual value may cost
@@ -26,6 +26,7 @@ class Scale:
     Attributes
     ----------
     centre, unit, knee : Tensor of shape (n_columns,)
+    names : the columns' names, if they have any
 
     Examples
     --------
@@ -37,13 +38,19 @@ class Scale:
     centre: Tensor
     unit: Tensor
     knee: Tensor
+    names: list[Any] | None = None
 
     @classmethod
     def fit(cls, rule: Any, cells: Tensor, schema: Schema) -> Scale:
         """Resolve `Defense`'s ``scale`` argument on training cells."""
         if isinstance(rule, Scale):
-            _check_units(rule.unit, schema)
-            return rule.to(cells.device)
+            order: Any = slice(None)
+            if rule.names is not None and schema.names is not None:
+                order = positions(schema.names, rule.names)
+                if UNSEEN in order:
+                    raise ValueError(f"scale has no column {schema.names[order.index(UNSEEN)]!r}.")
+            centre, unit, knee = (part[order].to(cells.device) for part in rule.state().values())
+            return cls(centre, _check_units(unit, schema), knee, schema.names)
         parts = cells.new_tensor([[0.0], [1.0], [0.0]]).repeat(1, schema.width)
         if isinstance(rule, str):
             if rule not in ("auto", "standard"):
@@ -60,11 +67,11 @@ class Scale:
         elif rule is not None:
             parts[1] = _check_units(cells.new_tensor(_per_column(rule, schema)), schema)
             parts[1, list(schema.categories)] = 1
-        return cls(*parts)
+        return cls(parts[0], parts[1], parts[2], schema.names)
 
-    def to(self, device: torch.device) -> Scale:
-        """Return this scale on `device`."""
-        return Scale(self.centre.to(device), self.unit.to(device), self.knee.to(device))
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors, by name."""
+        return {"centre": self.centre, "unit": self.unit, "knee": self.knee}
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.unit.cpu().numpy(), dtype=dtype)

@@ -237,7 +237,7 @@ class Schema:
             codes = np.nan_to_num(values, nan=UNSEEN).astype(int)
             series = pd.Series(pd.Categorical.from_codes(codes, pd.Index(self.categories[column])))
             if dtype != "category":
-                is_text = str(dtype) in ("str", "string")
+                is_text = "str" in str(dtype)
                 series = series.astype(dtype if is_text else object)
             yield series
 

@@ -82,9 +82,16 @@ class Classifier:
             )
         scores = scores.reshape(len(cells), -1)
         single = scores.shape[1] == 1
+        if scores.dtype.kind == "f" and np.isfinite(scores).all(1).any():
+            scores = scores[np.isfinite(scores).all(1)]
         known = getattr(model, "classes_", None)
         if known is not None:
             classes = _merge(classes, np.asarray(known))
+        elif single and (
+            scores.dtype.kind in "OU" or (scores.dtype.kind in "iu" and len(classes) > 2)
+        ):
+            if np.isin(scores, classes).any():  # labels, of which y may lack some
+                classes = np.union1d(classes, scores)
         elif not single and scores.shape[1] != len(classes):
             if classes.dtype.kind not in "iu" or not np.isin(classes, range(scores.shape[1])).all():
                 raise ValueError(
@@ -116,7 +123,7 @@ class Classifier:
 
     def labels(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's class index, and whether the model gave a usable answer."""
-        if hasattr(self.model, "predict") and not isinstance(self.model, nn.Module):
+        if hasattr(self.model, "predict") and hasattr(self.model, "classes_"):
             # Not the largest score: a tuned threshold or a vote can decide otherwise.
             index = self._index(self.model.predict(_input(self.model, self.schema, cells)), cells)
             return index.clamp(min=0), index != UNSEEN
@@ -186,7 +193,8 @@ def _scores(model: Any, rows: Any) -> Any:
     if isinstance(model, nn.Module):
         with evaluating(model):
             return torch.cat([model(batch) for batch in rows.split(_TORCH_BATCH)])
-    for method in ("predict_proba", "decision_function", "predict"):
+    # inplace_predict is XGBoost's own booster, whose predict takes no array.
+    for method in ("predict_proba", "decision_function", "inplace_predict", "predict"):
         if hasattr(model, method):
             return getattr(model, method)(rows)
     return model(rows)

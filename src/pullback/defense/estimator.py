@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from pullback.data.codec import Codec
 from pullback.data.schema import Rows, Schema, as_labels, as_rows, concatenate
+from pullback.data.warps import RandomWarp
 from pullback.defense import storage
 from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
@@ -61,6 +62,8 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     device : str or torch.device, optional
         By default, that of X if it is a tensor, and else the CPU.
     random_state : int or RandomState, optional
+    augment : "auto", None, or a function of a batch of rows and a torch generator
+        Makes variants of numeric rows for the fit. "auto" gives images small random warps.
 
     Attributes
     ----------
@@ -91,6 +94,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         false_alarm_rate: float = 0.01,
         device: str | torch.device | None = None,
         random_state: Any = None,
+        augment: Any = "auto",
     ) -> None:
         self.estimator = estimator
         self.manifold = manifold
@@ -100,6 +104,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         self.false_alarm_rate = false_alarm_rate
         self.device = device
         self.random_state = random_state
+        self.augment = augment
 
     def fit(self, X: Any, y: Any, progress: Callable[[float], None] | None = None) -> Self:
         """Fit the units, the manifold and the flag's threshold.
@@ -128,7 +133,13 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
                 classifier, keeps_gaps = _probe(model, codec, cells, classes)
                 classes = classifier.classes
             vectors, movable, _ = codec.encode(cells)
-            task = Task(epsilon, movable, generator, progress or Task.progress)
+            task = Task(
+                epsilon,
+                movable,
+                generator,
+                progress or Task.progress,
+                _augmenter(self.augment, codec),
+            )
             manifold.fit(vectors, pd.Index(classes).get_indexer(pd.Index(y)), task)
         # Rows that lie exactly on the manifold must not be flagged for their rounding error.
         floor = 1e-6 * float(vectors.std(0).norm())
@@ -288,6 +299,23 @@ def _classes(y: np.ndarray) -> np.ndarray:
     if len(classes) > MAX_CLASSES:
         raise ValueError(f"y has {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
     return classes
+
+
+def _augmenter(augment: Any, codec: Codec) -> Callable[[Tensor, torch.Generator], Tensor] | None:
+    """Turn an augmentation of rows in their own shape and units into one of vectors."""
+    is_plain = not codec.schema.categories and not codec.gaps.any()
+    if isinstance(augment, str) and augment == "auto":
+        augment = RandomWarp() if is_plain and RandomWarp.suits(codec.schema.shape) else None
+    if augment is None:
+        return None
+    if not (callable(augment) and is_plain):
+        raise ValueError(f"augment={augment!r} must be a function, and X all numbers with no gaps.")
+
+    def on_vectors(vectors: Tensor, generator: torch.Generator) -> Tensor:
+        rows = codec.scale.invert(vectors).to(vectors).view(-1, *codec.schema.shape)
+        return codec.scale.apply(augment(rows, generator).flatten(1)).to(vectors)
+
+    return on_vectors
 
 
 def _probe(model: Any, codec: Codec, cells: Tensor, classes: np.ndarray) -> tuple[Classifier, bool]:

@@ -59,6 +59,16 @@ def differences(search: Search, lens: Lens) -> Slopes:
     return slopes
 
 
+def _combine(terms: Tensor, gradients: Tensor, spare: float) -> tuple[Tensor, Tensor]:
+    """Add unlike terms up as distances to their goals. One that is met by `spare` stops pulling."""
+    if terms.shape[1] == 1:
+        return terms[:, 0], gradients[:, 0]
+    norms = gradients.norm(dim=2)
+    norms = norms.where(norms > 0, 1.0)
+    gaps = (terms / norms).clamp(max=spare)
+    return gaps.sum(1), (((gaps < spare) / norms)[:, :, None] * gradients).sum(1)
+
+
 def ascend(
     search: Search,
     slopes: Slopes,
@@ -66,12 +76,11 @@ def ascend(
     steps: int,
     target: Tensor | None = None,
     start: Tensor | None = None,
-    until: float = 2,
 ) -> Tensor:
     """Climb the margin of `target`, or of the best wrong class, and return each row's best score.
 
     The first step spans the budget, so one step is FGSM. Steps then shrink, and faster for a row
-    that stops improving. A row drops out once its harm reaches `until`.
+    that stops improving. A row drops out once it is broken.
     """
     threat = search.threat
     change = threat.project(
@@ -83,17 +92,7 @@ def ascend(
     for step in range(steps + 1):
         here = rows[live]
         terms, gradients = slopes(here, change[live], None if target is None else target[live])
-        if terms.shape[1] == 1:
-            score, gradient = terms[:, 0], gradients[:, 0]
-        else:
-            # Unlike terms add up as distances to their goals; one that is met stops pulling.
-            norms = gradients.norm(dim=2)
-            gaps = (terms / norms.where(norms > 0, 1.0)).clamp(max=0.03 * threat.epsilon)
-            pulling = (gaps < 0.03 * threat.epsilon) | (
-                torch.arange(terms.shape[1], device=rows.device) == 0
-            ) & (terms > 0).all(1, keepdim=True)
-            weights = pulling / norms.clamp(min=1e-300)
-            score, gradient = gaps.sum(1), (weights[:, :, None] * gradients).sum(1)
+        score, gradient = _combine(terms, gradients, 0.03 * threat.epsilon)
         better = score > top[live]
         top[live[better]], best[live[better]] = score[better], change[live[better]]
         pace[live[~better]] *= 0.8
@@ -104,7 +103,7 @@ def ascend(
         heading[live] = torch.nn.functional.normalize(direction, eps=1e-300) + 0.4 * heading[live]
         size = threat.epsilon * (1.5 if step == 0 else 1.05 - step / steps) * pace[live, None]
         change[live] = threat.project(here, change[live] + size * threat.steepest(heading[live]))
-        live = live[search.harm[here] < until]
+        live = live[search.harm[here] < 2]
         if not len(live):
             break
     # The scores may not be the model's own, so its best point gets a real verdict in any case.
@@ -126,20 +125,33 @@ def targeted(
     targets: int,
     steps: int,
     restarts: int,
-    until: float = 2,
 ) -> None:
-    """Aim at each of the likeliest wrong classes, then restart at random towards the best."""
+    """Aim at each of the likeliest wrong classes, then restart towards the best of them.
+
+    After the given number of `restarts`, more follow for as long as they keep breaking rows.
+    """
     ranked = rank_targets(search, lens, rows)[:, :targets]
     tops = search.harm.new_full(ranked.shape, -torch.inf)
-    for turn in range(ranked.shape[1] + restarts):
-        live = search.harm[rows] < until
-        if not live.any():
+    for turn, target in enumerate(ranked.T):
+        if (live := search.harm[rows] < 2).any():
+            tops[live, turn] = ascend(search, slopes, rows[live], search.steps(steps), target[live])
+    target, idle = ranked.gather(1, tops.argmax(1, keepdim=True))[:, 0], 0
+    for _ in range(6 * restarts):
+        live = search.harm[rows] < 2
+        if idle == restarts or not live.any():
             break
-        if turn < ranked.shape[1]:
-            tops[live, turn] = ascend(
-                search, slopes, rows[live], search.steps(steps), ranked[live, turn], None, until
-            )
-        else:
-            target = ranked.gather(1, tops.argmax(1, keepdim=True))[live, 0]
-            start = search.threat.epsilon * search.threat.steepest(search.noise(len(target)))
-            ascend(search, slopes, rows[live], search.steps(2 * steps), target, start, until)
+        start = _from_outside(search, slopes, rows[live], target[live])
+        ascend(search, slopes, rows[live], search.steps(steps), target[live], start)
+        idle = idle + 1 if (search.harm[rows[live]] == 2).double().mean() < 0.002 else 0
+
+
+def _from_outside(search: Search, slopes: Slopes, rows: Tensor, target: Tensor) -> Tensor:
+    """Find a random start by climbing past the budget first, where other basins show."""
+    threat = search.threat
+    reach = threat.epsilon * (1 + 2.5 * search.uniform(len(rows), 1))
+    change = threat.steepest(search.noise(len(rows)))
+    for _ in range(3):
+        change = threat.box(rows, reach * change / threat.length(change).clamp(min=1e-300)[:, None])
+        gradient = _combine(*slopes(rows, change, target), threat.epsilon)[1]
+        change = change + reach * threat.steepest(threat.unblocked(rows, change, gradient))
+    return change

@@ -40,54 +40,43 @@ def towards(search: Search, rows: Tensor, pool: Tensor, pool_labels: Tensor) -> 
     return changes
 
 
+def _mutate(search: Search, rows: Tensor, change: Tensor) -> Tensor:
+    threat, free, (n, width) = search.threat, search.threat.movable[rows], change.shape
+    # From about one column to all of them, and from the whole budget to a thirtieth of it.
+    share = free.sum(1, keepdim=True).clamp(min=1) ** -search.uniform(n, 1).sqrt()
+    lots = search.uniform(n, width).masked_fill(~free, 2)
+    chosen = (lots < share) | (lots == lots.amin(1, keepdim=True))
+    size = threat.epsilon * 30 ** -search.uniform(n, 1).square()
+    jump = threat.steepest(search.noise(n) * chosen)
+    if threat.norm != 2:
+        return threat.project(rows, change + 2 * size * jump)
+    # A tree ignores most of a change, so taking some back frees budget for where it counts.
+    kept = search.uniform(n, width) >= 0.3 * search.uniform(n, 1).square()
+    shrunk = 0.3 * search.uniform(n, width) * (search.uniform(n, 1) < 0.3)
+    change = change * kept * (1 - shrunk)
+    # Half the jumps spend only what is left, and so do not undo the splits already crossed.
+    left = (threat.epsilon**2 - change.square().sum(1, keepdim=True)).clamp(min=0).sqrt()
+    size = size.minimum(left).where(search.uniform(n, 1) < 0.5, size)
+    return threat.project(rows, change + size * jump)
+
+
 def evolve(search: Search, lens: Lens, rows: Tensor, steps: int, until: float = 2) -> None:
-    """Keep the best of a brood of mutations. Most touch few columns, which suits trees."""
+    """Keep the best of each brood of mutations, until a row's harm reaches `until`."""
     threat = search.threat
     parent = threat.cells.new_zeros(len(rows), threat.cells.shape[1])
     top = parent.new_full((len(rows),), -torch.inf)
     for step in range(steps):
         each = rows.repeat_interleave(BROOD)
-        change, free = parent.repeat_interleave(BROOD, 0), threat.movable[each]
-        n, width = change.shape
-        # From about one column to all of them, and from the whole budget to a thirtieth of it.
-        share = free.sum(1, keepdim=True).clamp(min=1) ** -search.uniform(n, 1).sqrt()
-        lots = search.uniform(n, width).masked_fill(~free, 2)
-        chosen = (lots < share) | (lots == lots.amin(1, keepdim=True))
-        size = threat.epsilon * 30 ** -search.uniform(n, 1).square()
-        jump = threat.steepest(search.noise(n) * chosen) * size * (1 if threat.norm == 2 else 2)
-        if threat.norm == 2:
-            # A tree ignores most of a change. Taking some back frees budget for where it counts.
-            dropped = search.uniform(n, width) < 0.3 * search.uniform(n, 1).square()
-            change = (
-                change
-                * ~dropped
-                * (1 - 0.3 * search.uniform(n, width) * (search.uniform(n, 1) < 0.3))
-            )
-            room = (threat.epsilon**2 - change.square().sum(1, keepdim=True)).clamp(min=0).sqrt()
-            polite = search.uniform(n, 1) < 0.5
-            jump = jump * torch.where(polite, (room / size).clamp(max=1), 1.0)
-        change = threat.project(each, change + jump)
-        cells = threat.record(each, change)
+        cells = threat.record(each, _mutate(search, each, parent.repeat_interleave(BROOD, 0)))
         terms = search.look(lens, cells).terms(search.y[each])
-        score = (
-            terms[:, 0]
-            if terms.shape[1] == 1
-            else terms.clamp(max=0).sum(1) + 1e-9 * (terms > 0).all(1)
-        )
+        score = terms.amin(1).where((terms > 0).all(1), terms.clamp(max=0).sum(1))
         score = score.masked_fill(~threat.is_valid(each, cells), -torch.inf)
-        change = threat.change(each, cells)
-        # Among equal scores the shorter change wins, since it leaves more to spend.
-        rank = score - 1e-12 * threat.length(change) / threat.epsilon
-        if threat.norm == 2:
-            rank = (
-                rank
-                - 0.05
-                * score.view(-1, BROOD).nan_to_num(neginf=0.0).std(1).repeat_interleave(BROOD)
-                * (1 - step / steps)
-                * change.square().sum(1)
-                / threat.epsilon**2
-            )
-        pick = rank.view(-1, BROOD).argmax(1) + BROOD * torch.arange(len(rows), device=rows.device)
+        change, broods = threat.change(each, cells), score.view(-1, BROOD)
+        # Among like scores the shorter change wins, since it leaves more to spend.
+        spent = (threat.length(change) / threat.epsilon).square().view(-1, BROOD)
+        price = 0.05 * (1 - step / steps) * broods.nan_to_num(neginf=0.0).std(1, keepdim=True)
+        pick = (broods - (price * (threat.norm == 2) + 1e-12) * spent).argmax(1)
+        pick += BROOD * torch.arange(len(rows), device=rows.device)
         better = score[pick] >= top
         top, parent = score[pick].where(better, top), change[pick].where(better[:, None], parent)
         fooled = better & (top > 0) if step < steps - 1 else top.isfinite()

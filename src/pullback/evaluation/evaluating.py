@@ -128,7 +128,11 @@ def _wrap(model: Any, schema: Schema, cells: Tensor, y: np.ndarray) -> Classifie
     elif len(classes) == 1 and classes[0] in (-1, 0, 1):
         classes = np.array([min(int(classes[0]), 0), 1])
     classifier = Classifier.probe(model, schema, sample, classes)
-    if classifier.output != "logits" and not hasattr(model, "predict"):
+    if (
+        classifier.output == "probabilities"
+        and len(classifier.classes) == 2
+        and not hasattr(model, "predict")
+    ):
         # A few logits can lie in [0, 1] by chance, but not those of rows much further out.
         wide = sample.repeat(3, 1)
         wide[: 2 * len(sample), schema.numeric] = torch.cat([9 * sample + 1, -9 * sample - 1])[

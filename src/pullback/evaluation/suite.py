@@ -10,10 +10,11 @@ from torch import Tensor
 from pullback.evaluation import ascent, blackbox
 from pullback.evaluation.search import Search
 from pullback.evaluation.surrogate import distil
-from pullback.evaluation.victims import GuardedVictim, Lens
+from pullback.evaluation.victims import BareVictim, GuardedVictim, Lens
 
 _PILOT = 16  # rows on which the costly searches check that the gradients missed nothing
 _POOL = 3000
+_FLAT = 0.2  # share of rows with a zero gradient, past which gradients are not trusted
 
 
 def attack(search: Search, certified: Tensor, progress: Callable[[float], None]) -> list[str]:
@@ -21,37 +22,23 @@ def attack(search: Search, certified: Tensor, progress: Callable[[float], None])
 
     `certified` rows meet the gradient attacks, as a check on the proof, but no costly search.
     """
-    signs = ["The model is random, so scores and gradients were averaged over draws."] * (
-        search.draws > 1
-    )
-    flat = {name: _flat_share(search, lens) for name, lens in search.victim.lenses().items()}
-    guarded = isinstance(search.victim, GuardedVictim)
-    has_estimator = (
-        isinstance(search.victim, GuardedVictim) and search.victim.guard.classifier is not None
-    )
-    if (
-        not guarded
-        and flat["PGD"] > 1
-        and isinstance(search.victim.classifier.model, torch.nn.Module)
-    ):
-        signs.append("Masked gradients: the module's output is cut off from its input.")
-    if not guarded and 0.2 < flat["PGD"] <= 1:
-        signs.append(f"Masked gradients: the gradient is zero at {flat['PGD']:.0%} of the rows.")
-    for name, lens in search.victim.lenses().items():
-        # Without the estimator's gradient, BPDA would only repeat the attack before it.
-        if flat[name] < 1 and (name != "BPDA" or flat["transfer from the bare model"] < 1):
-            _follow(
-                search,
-                name,
-                lens,
-                search.standing(),
-                thorough=name.startswith("PGD") and "projection" not in name,
-            )
+    victim, lenses = search.victim, search.victim.lenses()
+    flat = {name: _flat_share(search, view.lens) for name, view in lenses.items()}
+    for name, view in lenses.items():
+        if flat[name] < 1 and flat.get(view.needs, 0) < 1:
+            _follow(search, name, view.lens, search.standing(), view.targets)
     progress(0.3)
 
-    rows = search.standing(search.everyone[~certified])
-    trusted = max(flat.values()) <= 0.2 and search.draws == 1 and not search.threat.is_rugged
-    pool = _pool(search)
+    signs = []
+    if search.draws > 1:
+        signs.append("The model is random, so scores and gradients were averaged over draws.")
+    if isinstance(victim, BareVictim):
+        if _FLAT < flat["PGD"] <= 1:
+            signs.append(f"Masked gradients: the gradient is zero at {flat['PGD']:.0%} of rows.")
+        elif flat["PGD"] > 1 and isinstance(victim.classifier.model, torch.nn.Module):
+            signs.append("Masked gradients: the module's output is cut off from its input.")
+    rows, pool = search.standing(search.everyone[~certified]), _pool(search)
+    trusted = max(flat.values()) <= _FLAT and search.draws == 1 and not search.threat.is_rugged
     if trusted and len(rows):
         order = torch.randperm(len(rows), generator=search.generator, device=rows.device)
         pilot, rows = rows[order[:_PILOT]], rows[order[_PILOT:]]
@@ -66,13 +53,14 @@ def attack(search: Search, certified: Tensor, progress: Callable[[float], None])
     progress(0.4)
     if not trusted:
         _without_gradients(search, rows, pool)
-        if len(rows := search.standing(rows)) and not guarded:
-            _follow(search, "transfer from a surrogate", distil(search, rows), rows, thorough=False)
+        # A defence's manifold already served as its surrogate.
+        if len(rows := search.standing(rows)) and isinstance(victim, BareVictim):
+            _follow(search, "transfer from a surrogate", distil(search, rows), rows, targets=3)
     progress(0.9)
-    if isinstance(search.victim, GuardedVictim) and has_estimator:
-        search.attack = "score search"
-        for rows in search.batches(search.standing(until=1), blackbox.BROOD):
-            blackbox.evolve(search, search.victim.label_only, rows, search.steps(25), until=1)
+    if isinstance(victim, GuardedVictim) and victim.guard.classifier is not None:
+        search.attack = "score search"  # for a wrong label, even if it is flagged
+        for batch in search.batches(search.standing(until=1), blackbox.BROOD):
+            blackbox.evolve(search, victim.label_only, batch, search.steps(25), until=1)
     return signs
 
 
@@ -91,16 +79,14 @@ def _flat_share(search: Search, lens: Lens) -> float:
     return float((gradients[:, 0] == 0).all(1).double().mean())
 
 
-def _follow(search: Search, name: str, lens: Lens, rows: Tensor, thorough: bool) -> None:
+def _follow(search: Search, name: str, lens: Lens, rows: Tensor, targets: int) -> None:
     slopes = ascent.autograd(search, lens)
     for batch in search.batches(rows, 8 * search.draws):
         search.attack = "FGSM" if name == "PGD" else name
         ascent.ascend(search, slopes, batch, 1)
         search.attack = name
         if len(batch := search.standing(batch)):
-            ascent.targeted(
-                search, lens, slopes, batch, 9 if thorough else 3, 12, 2 if thorough else 1
-            )
+            ascent.targeted(search, lens, slopes, batch, targets, steps=12, restarts=2)
 
 
 def _pool(search: Search) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,12 +22,7 @@ class Scores(NamedTuple):
 
     def terms(self, y: Tensor, target: Tensor | None = None) -> Tensor:
         """Return what must all be positive for `target`, or any wrong class, to win unflagged."""
-        first, *others = (
-            part.nan_to_num(0.0).clamp(-700, 1e30)
-            if part.isinf().any() or part.isnan().any()
-            else part
-            for part in self.logits
-        )
+        first, *others = (part.nan_to_num(0.0, 1e30, -700.0) for part in self.logits)
         if target is None:
             target = first.detach().scatter(1, y[:, None], -torch.inf).argmax(1)
         aim = target[:, None]
@@ -38,6 +34,14 @@ class Scores(NamedTuple):
 
 
 Lens = Callable[[Tensor], Scores]  # from cells; it may be the model, a part of it, or a stand-in
+
+
+class View(NamedTuple):
+    """A lens to differentiate, the classes to aim at, and any view whose gradient it `needs`."""
+
+    lens: Lens
+    targets: int
+    needs: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +59,9 @@ class BareVictim:
         """Score all that stands between the attacker and a wrong, unflagged label."""
         return Scores([self.classifier.logits(cells)])
 
-    def lenses(self) -> dict[str, Lens]:
+    def lenses(self) -> dict[str, View]:
         """Return the views whose gradients are worth following."""
-        return {"PGD": self.whole}
+        return {"PGD": View(self.whole, 9)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,22 +94,20 @@ class GuardedVictim:
         """Score the label that the defence returns, whatever the flag."""
         return Scores([self.guard.logits(cells)])
 
-    def lenses(self) -> dict[str, Lens]:
+    def lenses(self) -> dict[str, View]:
         """Return the views whose gradients are worth following."""
-        guard, classifier = self.guard, self.guard.classifier
-        lenses: dict[str, Lens] = {}
-        if guard.manifold.has_classes:
-            lenses["PGD on the manifold"] = lambda cells: Scores(
-                [guard.padded(guard.manifold.logits(guard.codec.encode(cells).vectors))]
-            )
-        lenses["PGD through the projection"] = self.whole
-        if classifier is not None and guard.purify:
-            lenses["BPDA"] = lambda cells: self.whole(cells, bpda=True)
+        guard, classifier, bare = self.guard, self.guard.classifier, "transfer from the bare model"
+
+        def manifold(cells: Tensor) -> Scores:
+            return Scores([guard.padded(guard.manifold.logits(guard.codec.encode(cells).vectors))])
+
+        views = {"PGD on the manifold": View(manifold, 9)} if guard.manifold.has_classes else {}
+        views["PGD through the projection"] = View(self.whole, 3)
         if classifier is not None:
-            lenses["transfer from the bare model"] = lambda cells: Scores(
-                [classifier.logits(guard.readable(cells))]
-            )
-        return lenses
+            if guard.purify:
+                views["BPDA"] = View(partial(self.whole, bpda=True), 3, needs=bare)
+            views[bare] = View(lambda cells: Scores([classifier.logits(guard.readable(cells))]), 3)
+        return views
 
 
 Victim = BareVictim | GuardedVictim

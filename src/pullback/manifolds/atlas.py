@@ -98,10 +98,11 @@ class Atlas(Manifold):
             count = math.ceil((end - start) * steps)
             return refine(charts, rows, recipe, count, task.generator, progress)
 
+        augment = None if task.augment is None else partial(self._augmented, task)
         recipe = Recipe(task.epsilon or natural_epsilon(), y.new_zeros(self.n_classes_))
         if steps:
             kept = None if movable is None else movable[~held_out]
-            rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out])
+            rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out], augment)
             draft = self._first_draft(rows.x, rows.y, task.generator)
             trial = partial(run, draft, rows, start=0, end=_TRIAL_SHARE)
             tuning = None if task.epsilon else natural_epsilon
@@ -111,10 +112,15 @@ class Atlas(Manifold):
         self.held_out_distance_ = self._residual(check_x, label).norm(dim=1)
         accuracy = (int((label == check_y).sum()) + 1) / (len(label) + 2)
         if steps:
-            charts = run(charts, Rows.link(x, y, movable, cell), recipe, _TRIAL_SHARE, 1)
+            charts = run(charts, Rows.link(x, y, movable, cell, augment), recipe, _TRIAL_SHARE, 1)
         self._set_refined(charts)
         self.epsilon_ = recipe.epsilon
         self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
+
+    def _augmented(self, task: Task, x: Tensor) -> Tensor:
+        assert task.augment is not None
+        origin = self.origin_.to(x)
+        return task.augment(x + origin, task.generator) - origin
 
     def _first_draft(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Charts:
         """Return the charts that refinement starts from. A boundary needs fewer than a surface."""

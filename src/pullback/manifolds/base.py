@@ -48,12 +48,14 @@ class Task:
     movable : which coordinates of each row an attacker can change; None for all
     generator : the source of all randomness, on the rows' device
     progress : called with the share of the work that is done
+    augment : makes variants of a batch of rows that keep their classes
     """
 
     epsilon: float | None = None
     movable: Tensor | None = None
     generator: torch.Generator = field(default_factory=lambda: make_generator(None))
     progress: Callable[[float], None] = lambda done: None
+    augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
 
 
 class Manifold(BaseEstimator, ABC):

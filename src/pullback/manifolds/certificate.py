@@ -118,10 +118,10 @@ class Prover:
         pairs = (spare.addcmul_(length2, r2, value=-4) < 0).nonzero(as_tuple=True)
         close = dual_radius(g[pairs], length2[pairs], A[pairs])[0] < radius[pairs[0]]
         owners, rivals = pairs[0][close], pairs[1][close]
-        for part in blocks(owners, 4 * x.shape[1], at_least=256) if len(owners) else ():
-            row = owners[part]
+        for some in blocks(owners, 4 * x.shape[1], at_least=256) if len(owners) else ():
+            row = owners[some]
             free = None if movable is None else movable[row]
-            found = self.against(x[row], winner[row], rivals[part], slack[row], free, radius[row])
+            found = self.against(x[row], winner[row], rivals[some], slack[row], free, radius[row])
             radius.scatter_reduce_(0, row, found, "amin")
         return winner, radius
 

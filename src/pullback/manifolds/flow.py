@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from pullback.data.archive import prefixed, section
 from pullback.manifolds import latents
-from pullback.manifolds.base import Manifold, Projection, Task, make_generator, starting_epsilon
+from pullback.manifolds.base import Task, make_generator, starting_epsilon
 from pullback.manifolds.bijection import Bijection
 from pullback.manifolds.charts import blocks
+from pullback.manifolds.searched import Found, SearchedManifold
 from pullback.manifolds.solver import adam_path, descend
 from pullback.topology.clouds import flatten, subsample
 
@@ -22,16 +23,7 @@ _BLUR = 4.0  # how far a row is taken to have strayed, in standard deviations of
 _SCORED = 4  # the nearest components, among which the density chooses
 
 
-class _Found(NamedTuple):
-    """Each row's projection, and the components that were scored for it."""
-
-    points: Tensor
-    converged: Tensor
-    component: Tensor
-    scores: Tensor
-
-
-class Flow(Manifold):
+class Flow(SearchedManifold):
     """An invertible generative model, with a density but no certificate.
 
     By default the latent has a component for each measured piece of each class, and a ring where a
@@ -92,7 +84,7 @@ class Flow(Manifold):
         noises = [flatten(cloud[subsample(len(cloud))].cpu().numpy()).noise for cloud in clouds]
         self.noise_ = max(float(torch.tensor(noises).median()), 0.01)
         # Jitter keeps the density finite where columns are discrete or constant.
-        jitter = 0.0 if self.preset else self.noise_ * min(0.1 * math.sqrt(x.shape[1]), 0.7)
+        jitter = 0.0 if self.preset else self.noise_ * min(0.25 * math.sqrt(x.shape[1]), 0.7)
         seed = int(torch.randint(2**31, (), generator=generator, device=x.device))
         if self.preset:
             design = latents.from_paper(rows, labels, self.class_aware, self.turn, seed)
@@ -104,8 +96,7 @@ class Flow(Manifold):
         self._freeze()
 
         self.bank_ = torch.stack([self._starts(c, generator) for c in range(len(self.labels_))])
-        check = x[held_out] if held_out.any() else x
-        self.held_out_distance_ = self.project(check[subsample(len(check), 1000)]).distance
+        self._measure(x, held_out)
 
     def _train(self, x: Tensor, component: Tensor | None, jitter: float, task: Task) -> None:
         """Maximise the likelihood, of each row's own component where that is known."""
@@ -185,7 +176,7 @@ class Flow(Manifold):
 
         return adam_path(objective, start)
 
-    def _search_as_paper(self, x: Tensor, starts: int | None) -> _Found:
+    def _search_as_paper(self, x: Tensor, starts: int | None) -> Found:
         count = starts or (len(self.labels_) if self.class_aware else 1)
         with torch.inference_mode(False), torch.no_grad():
             # The row's own digits pick its starts, which are as good as random but never change.
@@ -199,9 +190,12 @@ class Flow(Manifold):
         distances = (x[:, None] - points).norm(dim=2).nan_to_num(1e100)
         scores = -(distances / (self.noise_ * self.unit_)).square() / 2
         pick = torch.arange(len(x), device=x.device), scores.argmax(1)
-        return _Found(points[pick], converged[pick], component.view(-1, count), scores)
+        return Found(points[pick], converged[pick], self.labels_[component].view(-1, count), scores)
 
-    def _search(self, x: Tensor) -> _Found:
+    def _search(self, x: Tensor, **options: Any) -> Found:
+        """Search the likeliest component. The preset takes the number of `starts` as an option."""
+        if self.preset:
+            return self._search_as_paper(x, options.get("starts"))
         network, x, blur = self.network_, self._inner(x), _BLUR * self.noise_
         gaps = torch.cdist(x.detach(), self.bank_.flatten(0, 1)).view(len(x), len(self.bank_), -1)
         gaps, nearest = gaps.min(2)
@@ -229,36 +223,7 @@ class Flow(Manifold):
 
             steps = 8 + 2 * x.shape[1]
             points, converged = descend(objective, start[pick].clone(), self.noise_**2, steps, 0.01)
-        return _Found(points * self.unit_ + self.origin_, converged, component, scores)
-
-    def project(self, x: Any, starts: int | None = None) -> Projection:
-        """Search the likeliest component; the preset searches from `starts` points instead.
-
-        The points' gradient is the identity's, since the search has none.
-        """
-        return self.project_with_logits(x, starts)[0]
-
-    def logits(self, x: Tensor) -> Tensor:
-        """Score the nearest classes by log density (the preset: by distance), and others lower."""
-        return self.project_with_logits(x)[1]
-
-    def project_with_logits(self, x: Any, starts: int | None = None) -> tuple[Projection, Tensor]:
-        """Return the projection and the logits from one search."""
-        x = torch.as_tensor(x).to(self.origin_)
-        if not len(x):
-            label = x[:, 0].long() if self.class_aware else None
-            return Projection(x, x[:, 0], label), x.new_empty(0, self.n_classes_)
-        parts = [
-            self._search_as_paper(x[rows], starts) if self.preset else self._search(x[rows])
-            for rows in blocks(x, self.bank_.shape[:2].numel() // 8, at_least=256)
-        ]
-        points, converged, component, scores = map(torch.cat, zip(*parts, strict=True))
-        scores = scores - scores.detach().amax(1, keepdim=True)
-        rest = (scores.detach().amin(1, keepdim=True) - 5).repeat(1, self.n_classes_)
-        logits = rest.scatter_reduce(1, self.labels_[component], scores, "amax")
-        label = logits.argmax(1) if self.class_aware else None
-        distance = (x - points).norm(dim=1)
-        return Projection(points + (x - x.detach()), distance, label, None, converged), logits
+        return Found(points * self.unit_ + self.origin_, converged, self.labels_[component], scores)
 
     def state(self) -> dict[str, Tensor]:
         """Return the network, the starting points, and the units."""

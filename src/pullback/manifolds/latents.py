@@ -25,7 +25,8 @@ class Design(NamedTuple):
 
 def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> Design:
     """Give each piece of each class a component: a ring for a loop, a bar for an arc."""
-    component, labels, looped = torch.empty_like(y), [], []
+    component, looped = torch.empty_like(y), []
+    labels: list[int] = []
     for label in y.unique().tolist():
         members = (y == label).nonzero()[:, 0]
         rows = x[members]
@@ -40,7 +41,7 @@ def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> De
         looped += [piece.betti[1] > 0 and not piece.betti.sparse for piece in found]
 
     d = x.shape[1]
-    network = Bijection(d, len(labels), 4, max(32, min(4 * d, 256)), True, seed).to(x.device)
+    network = Bijection(d, len(labels), 6, max(32, min(4 * d, 256)), True, seed).to(x.device)
     network.spreads.fill_(1)
     network.log_weights.copy_((component.bincount() / len(x)).log())
     for index, is_ring in enumerate(looped):
@@ -55,7 +56,7 @@ def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> De
         elif ((rows - centre) @ axes[0] / lengths[0]).pow(4).mean() < _BAR_KURTOSIS:
             # A Gaussian's tails would run on past the ends of an arc, and could reach other pieces.
             lengths[0] *= math.sqrt(3)
-            network.bars[index] = (noise / lengths[0]).clamp(0.01, 0.15)
+            network.bars[index] = (2 * noise / lengths[0]).clamp(0.01, 0.2)
         network.place(index, centre, axes, lengths)
     return Design(network, component, y.new_tensor(labels))
 

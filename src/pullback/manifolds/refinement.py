@@ -25,6 +25,7 @@ from pullback.manifolds.certificate import bound, gap
 from pullback.manifolds.charts import Charts
 
 _RATES = 0.065, 0.015, 0.06  # for centres, tangents and the logarithms of half-widths
+_WIDE = 64  # columns, past which the rates and the noise shrink
 _BATCH = 256
 _BLEND = 0.7  # the furthest that a row moves towards a neighbour
 _NOISE = 0.13  # added to each coordinate
@@ -87,15 +88,23 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Training rows, each with neighbours of its class to blend with."""
+    """Training rows, varied by `augment`, or else by blending with neighbours of their class."""
 
     x: Tensor
     y: Tensor
     movable: Tensor | None
     neighbours: Tensor
+    augment: Callable[[Tensor], Tensor] | None
 
     @classmethod
-    def link(cls, x: Tensor, y: Tensor, movable: Tensor | None, cell: Tensor) -> Rows:
+    def link(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        movable: Tensor | None,
+        cell: Tensor,
+        augment: Callable[[Tensor], Tensor] | None,
+    ) -> Rows:
         """Find neighbours among the rows of nearby cells, which keeps the cost linear."""
         neighbours = y.new_empty(len(y), _NEIGHBOURS)
         order = cell.argsort(stable=True)
@@ -106,7 +115,7 @@ class Rows:
                 count = min(_NEIGHBOURS, math.ceil(len(group) / 8))
                 near = torch.cdist(x[group], x[group]).topk(count, largest=False).indices
                 neighbours[group] = group[near[:, torch.arange(_NEIGHBOURS) % count]]
-        return cls(x, y, movable, neighbours)
+        return cls(x, y, movable, neighbours, augment)
 
 
 def refine(
@@ -124,25 +133,34 @@ def refine(
     x = (rows.x / epsilon).to(dtype)
     centres, tangents = (charts.centres / epsilon).to(dtype), charts.tangents.to(dtype, copy=True)
     log_widths = (charts.half_widths / epsilon).clamp(min=0.05).log().to(dtype)
-    optimiser = _Adam([centres, tangents, log_widths])
+    # Adam moves every coordinate alike, so in wide rows each must move less.
+    narrow = min(1, math.sqrt(_WIDE / x.shape[1]))
+    rates = _RATES[0] * narrow, _RATES[1] * narrow**2, _RATES[2]
+    optimiser = _Adam([centres, tangents, log_widths], rates)
 
     sizes = rows.y.bincount(minlength=len(protected))
     odds = torch.where(protected, (sizes.max() / sizes).sqrt() * 2 ** (recipe.protection - 1), 1.0)
     slopes = torch.where(protected, _PROTECTED_SLOPE, _SLOPE).to(dtype)
     is_own = charts.labels == torch.arange(len(protected), device=device)[:, None]
     barriers = torch.stack([~is_own, is_own]).to(dtype) * 1e30
-    batch = min(_BATCH, 2 * len(x))
+    batch = min(_BATCH * (1 if rows.augment is None else 2), 2 * len(x))
     draws = torch.multinomial(odds[rows.y], steps * batch, True, generator=generator)
     # Drawing fresh noise would take a tenth of the step; a random window of a pool is as good.
-    pool = _NOISE * torch.randn(4096, x.shape[1], generator=generator, device=device, dtype=dtype)
+    pool = (
+        _NOISE
+        * narrow
+        * torch.randn(4096, x.shape[1], generator=generator, device=device, dtype=dtype)
+    )
     for step, index in enumerate(draws.view(steps, batch)):
         remaining = 1 - step / steps
         uniform = torch.rand(2 * batch + len(charts), generator=generator, device=device)
-        partner = rows.neighbours[index, (uniform[:batch] * _NEIGHBOURS).long()]
         points, y = x.index_select(0, index), rows.y[index]
-        jitter = (x.index_select(0, partner) - points).mul_(
-            _BLEND * uniform[batch : 2 * batch, None]
-        )
+        if rows.augment is None:
+            partner = rows.neighbours[index, (uniform[:batch] * _NEIGHBOURS).long()]
+            share = _BLEND * uniform[batch : 2 * batch, None]
+            jitter = (x.index_select(0, partner) - points).mul_(share)
+        else:
+            jitter = rows.augment(points * epsilon) / epsilon - points
         jitter += pool[step * 977 % (len(pool) - batch) :][:batch]
         movable = None if rows.movable is None else rows.movable[index]
         points += jitter if movable is None else jitter * movable
@@ -181,8 +199,8 @@ def _in_use(charts: Charts, rows: Rows) -> Charts:
 class _Adam:
     """Adam on given gradients. `torch.optim` takes longer to import than a small fit to run."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: list[Tensor], rates: tuple[float, ...]) -> None:
+        self.parameters, self.rates = parameters, rates
         self.moments = [(torch.zeros_like(part), torch.zeros_like(part)) for part in parameters]
         self.steps = 0
 
@@ -190,7 +208,7 @@ class _Adam:
         self.steps += 1
         share *= math.sqrt(1 - 0.99**self.steps) / (1 - 0.9**self.steps)
         for part, gradient, (mean, square), rate in zip(
-            self.parameters, gradients, self.moments, _RATES, strict=True
+            self.parameters, gradients, self.moments, self.rates, strict=True
         ):
             # The offset keeps idle charts' moments from decaying into slow denormal numbers.
             gradient = gradient + 1e-12

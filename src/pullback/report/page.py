@@ -27,7 +27,7 @@ def write(path: Path, contest: list[Attacked], rows: Labelled) -> None:
     defense = contest[-1].defense
     audit = None if defense is None else topology.audit(rows.X, rows.y, defense)
     templates = Environment(
-        loader=PackageLoader("pullback.report"), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("pullback", "report"), autoescape=True, undefined=StrictUndefined
     )
     page = templates.get_template("page.html").render(
         headline=headline(contest),

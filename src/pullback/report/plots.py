@@ -30,7 +30,8 @@ def scatter_classes(axes: Axes, points: Any, labels: Any, **style: Any) -> None:
     """Draw points with a colour for each class."""
     codes = np.unique(np.asarray(labels), return_inverse=True)[1]
     style = {"s": 3, "linewidths": 0, **style}
-    axes.scatter(*np.asarray(points).T, c=codes % 10, cmap="tab10", vmin=-0.5, vmax=9.5, **style)
+    x, y = np.asarray(points).T
+    axes.scatter(x, y, c=codes % 10, cmap="tab10", vmin=-0.5, vmax=9.5, **style)
     axes.set_aspect("equal", adjustable="datalim")
 
 

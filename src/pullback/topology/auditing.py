@@ -82,7 +82,7 @@ class Audit:
         lines = [
             f"The gap between classes is about {theorem.distance:.3g}, and Theorem 1 needs "
             f"{2 * theorem.delta:.3g}, so it {'holds' if theorem.holds else 'does not hold'}.",
-            f"{self.off_data.mean():.1%} of {len(self.samples):,} generated points lie off the data.",
+            f"{self.off_data.sum():,} of {len(self.samples):,} generated points lie off the data.",
             f"{self.bridging.sum():,} of them form a bridge between classes."
             if self.bridged
             else "No bridge between classes was found.",

@@ -1,0 +1,62 @@
+"""The layout, the manual's examples, and files that users have saved."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pullback as pb
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    ["data"],
+    ["topology"],
+    ["manifolds", "training"],
+    ["defense", "embedding"],
+    ["evaluation"],
+    ["experiments", "report"],
+    ["cli"],
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def test_imports_point_down():
+    source, upward = ROOT / "src" / "pullback", []
+    for path in source.rglob("*.py"):
+        home = path.relative_to(source).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and not home.startswith("__"):
+                for parts in (f"{node.module}.{alias.name}".split(".") for alias in node.names):
+                    if parts[0] == "pullback" and LEVEL[parts[1]] > LEVEL[home]:
+                        upward.append(f"{path.name} imports {parts[1]}")
+    assert not upward
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("name", ["atlas", "flow"])
+def test_files_of_format_1_still_open(name):
+    """The files and their answers were recorded when the format was released. Never remake them."""
+    folder = ROOT / "tests" / "fixtures"
+    recorded = json.loads((folder / f"format1_{name}.json").read_text())
+    defense, X = pb.load(folder / f"format1_{name}.pullback"), pd.DataFrame(recorded["rows"])
+    assert defense.predict(X).tolist() == recorded["label"]
+    assert defense.flag(X).tolist() == recorded["flagged"]
+    np.testing.assert_allclose(defense.transform(X)["weight"], recorded["weight"], rtol=1e-3)
+    if "radius" in recorded:
+        assert (defense.certify(X).radius >= np.array(recorded["radius"]) - 1e-6).all()
