@@ -55,7 +55,7 @@ class Case(NamedTuple):
         return [
             [
                 mode,
-                spread(1000 * losses[mode], "#.3g"),
+                spread(1000 * losses[mode], ".4g"),
                 "" if mode == FEW else spread(100 * (losses[mode] / losses[FEW] - 1), "+.0f"),
                 f"{runs[0].xi:g}" if runs[0].xi else "",
             ]
