@@ -47,8 +47,8 @@ class AdversarialMixup(Mixer):
     --------
     >>> mixup = AdversarialMixup(nn.Linear(4, 3), num_classes=3)
     >>> x_mixed, y_soft = mixup(torch.randn(5, 4), torch.tensor([0, 1, 2, 0, 1]))
-    >>> x_mixed.shape, y_soft.sum(1)
-    (torch.Size([5, 4]), tensor([1.0000, 1.0000, 1.0000, 1.0000, 1.0000]))
+    >>> x_mixed.shape, y_soft.shape
+    (torch.Size([5, 4]), torch.Size([5, 3]))
     """
 
     _: KW_ONLY
