@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,7 @@ def linear():
         lambda X: expit(X @ W),
         lambda X: np.c_[0 * X[:, 0], X @ W],
         lambda X: softmax(np.c_[0 * X[:, 0], X @ W, X[:, 0] - 9], 1),
+        SimpleNamespace(predict=lambda X: expit(X @ W)),  # as LightGBM's own booster answers
         Wrapped(lambda x: x @ torch.tensor(W).float()),
         Wrapped(lambda x: (x @ torch.tensor(W).float()).sigmoid()[:, None]),
     ],
@@ -196,6 +198,35 @@ def test_a_fragile_model_behind_a_defence_is_fooled_but_flagged(quick, moons, pu
     np.testing.assert_array_equal(defense.predict(result.adversarial) != y[:100], result.wrong)
 
 
+def test_a_scale_follows_column_names(quick, moons):
+    X = pd.DataFrame(moons[0] * [1, 1000], columns=["a", "b"])
+    scale, model = quick().fit(X, moons[1]).scale_, LogisticRegression().fit(X, moons[1])
+    result = pb.evaluate(model, X[["b", "a"]][:20], moons[1][:20], 1, "inf", scale, effort=0.1)
+    moves = (result.adversarial - X[:20]).abs().max()
+    assert 100 < moves["b"] <= X["b"].std()
+    assert moves["a"] <= X["a"].std()
+
+
+def test_art_and_foolbox_get_gradients_and_break_no_certified_row(
+    digits, digits_defense, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))  # ART writes its settings there when imported
+    import foolbox
+    from art.estimators.classification import PyTorchClassifier
+
+    module, x, y = digits_defense.as_module(), digits[2][:50].astype(np.float32), digits[3][:50]
+    art = PyTorchClassifier(module, nn.CrossEntropyLoss(), (64,), 10, device_type="cpu")
+    lengths = np.linalg.norm(art.loss_gradient(x, np.eye(10, dtype=np.float32)[y]), axis=1)
+    assert (np.isfinite(lengths) & (lengths > 0)).all()
+    wrapped = foolbox.PyTorchModel(module, (-9, 9), device="cpu")
+    fooled = foolbox.attacks.L2PGD(random_start=False)(
+        wrapped, torch.tensor(x), torch.tensor(y), epsilons=0.5
+    )[2].numpy()
+    proof = digits_defense.certify(x)
+    assert fooled[proof.label == y].any()
+    assert not fooled[(proof.label == y) & (proof.radius > 0.5001)].any()
+
+
 def test_flagging_everything_scores_nothing(quick, moons):
     result = pb.evaluate(quick().fit(*moons), moons[0][:20] + 50, moons[1][:20], effort=0.1)
     assert (result.robust_accuracy, result.flag_rate, result.broken.sum()) == (0, 1, 0)
@@ -248,7 +279,9 @@ def test_the_command_its_report_and_its_gate(run, quick, moons, tmp_path, monkey
     skops.io.dump(LogisticRegression().fit(X, y), "m.skops")
     (tmp_path / "rules.toml").write_text('frozen = ["b"]\n[bounds]\nb = [-9, inf]\n')
     common = "rows.csv", "--target", "y", "--attack-rows", 60, "--json", "r.json"
-    code, _, errors = run("evaluate", "d", *common, "--report", "r.html", "--min-robust-accuracy", 0.1)
+    code, _, errors = run(
+        "evaluate", "d", *common, "--report", "r.html", "--min-robust-accuracy", 0.1
+    )
     assert (code, errors) == (0, "")
     figures, page = json.loads((tmp_path / "r.json").read_text()), (tmp_path / "r.html").read_text()
     assert figures["n_rows"] == 60

@@ -71,5 +71,7 @@ def test_the_fit_learns_from_an_augmentation_in_the_rows_own_units(quick):
         return torch.stack([rows[:, 0], rows[:, 1].uniform_(90, 120, generator=generator)], 1)
 
     probes = [[100, 118], [110, 92]]
-    assert quick().fit(X, y).predict(probes).tolist() == [1, 0]
-    assert quick(augment=scramble_second_column).fit(X, y).predict(probes).tolist() == [0, 1]
+    assert quick(epsilon=0.4).fit(X, y).predict(probes).tolist() == [1, 0]
+    assert quick(epsilon=0.4, augment=scramble_second_column).fit(X, y).predict(
+        probes
+    ).tolist() == [0, 1]

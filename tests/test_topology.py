@@ -144,7 +144,7 @@ def test_the_audit_command(run, tmp_path, quick, monkeypatch):
     monkeypatch.chdir(tmp_path)
     X, y = Curves("moons").draw(500, 0)
     table = pd.DataFrame(X.numpy(), columns=["a", "b"])
-    table.assign(y=y).to_csv("data.csv", index=False)
+    table.assign(y=y.numpy()).to_csv("data.csv", index=False)
     ((table + table[::-1].to_numpy()) / 2)[["b", "a"]].to_csv("fake.csv", index=False)
     quick().fit(table, y).save("d")
     code, out, _ = run(

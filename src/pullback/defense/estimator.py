@@ -30,9 +30,8 @@ from pullback.defense import storage
 from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
 from pullback.manifolds import Atlas, Manifold, Task
-from pullback.manifolds.base import check_device, make_generator
+from pullback.manifolds.base import MAX_CLASSES, check_device, make_generator
 
-MAX_CLASSES = 2000
 _PROBE_ROWS = 256
 
 

@@ -42,6 +42,7 @@ def save(
         "scale": scale if scale is None or isinstance(scale, str) else "given",
         "false_alarm_rate": float(parameters["false_alarm_rate"]),
         "random_state": int(seed) if isinstance(seed, Integral) else None,
+        "augment": "auto" if isinstance(parameters["augment"], str) else None,
         "estimator": None,
     }
     if guard.classifier is not None:
@@ -110,7 +111,7 @@ def load(
     return guard, classes, parameters
 
 
-_PARAMETERS = "epsilon", "scale", "purify", "false_alarm_rate", "random_state"
+_PARAMETERS = "epsilon", "scale", "purify", "false_alarm_rate", "random_state", "augment"
 
 
 def _parts(

@@ -13,7 +13,14 @@ from sklearn.utils import check_scalar
 from torch import Tensor
 
 from pullback.data.archive import prefixed, section
-from pullback.manifolds.base import Manifold, Projection, Task, make_generator, starting_epsilon
+from pullback.manifolds.base import (
+    MAX_CLASSES,
+    Manifold,
+    Projection,
+    Task,
+    make_generator,
+    starting_epsilon,
+)
 from pullback.manifolds.certificate import ORTHONORMAL_TOLERANCE, Prover
 from pullback.manifolds.charts import Charts
 from pullback.manifolds.covering import cover
@@ -213,7 +220,7 @@ def _checked(charts: Charts, origin: Tensor) -> Charts:
         or {part.dtype for part in numbers} != {torch.float64}
         or charts.labels.dtype != torch.long
         or k > d
-        or (charts.labels < 0).any()
+        or ((charts.labels < 0) | (charts.labels >= MAX_CLASSES)).any()
         or (charts.half_widths < 0).any()
     ):
         raise ValueError("the charts' shapes, types or signs are wrong")

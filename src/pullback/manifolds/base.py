@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pullback.data.codec import Codec
 
+MAX_CLASSES = 2000
 _HELD_OUT_SHARE = 0.2
 _MAX_HELD_OUT = 5000
 

@@ -85,7 +85,7 @@ def _details(entry: Attacked) -> dict[str, Any]:
                 if result.change[row, column]
             ],
         }
-        for row in fooled[:_EXAMPLES]
+        for row in fooled[:: max(len(fooled) // _EXAMPLES, 1)][:_EXAMPLES]
     ]
     columns = [(schema.name(column), shares[column]) for column in top]
     return {"name": entry.name, "fooled": len(fooled), "columns": columns, "examples": examples}

@@ -79,9 +79,10 @@ class Audit:
     def findings(self) -> list[str]:
         """Say what was found, a sentence for each point."""
         theorem = self.separation
+        outcome = f"needs {2 * theorem.delta:.3g}, so it {'holds' if theorem.holds else 'fails'}"
         lines = [
-            f"The gap between classes is about {theorem.distance:.3g}, and Theorem 1 needs "
-            f"{2 * theorem.delta:.3g}, so it {'holds' if theorem.holds else 'does not hold'}.",
+            f"The gap between classes is about {theorem.distance:.3g}, and Theorem 1 "
+            + ("cannot be checked on so few rows." if self.sparse else f"{outcome}."),
             f"{self.off_data.sum():,} of {len(self.samples):,} generated points lie off the data.",
             f"{self.bridging.sum():,} of them form a bridge between classes."
             if self.bridged
