@@ -92,15 +92,15 @@ class Flow(SearchedManifold):
             design = latents.measured(rows, groups, self.noise_, jitter, seed)
         self.network_, self.labels_ = design.network, design.labels
         with torch.enable_grad():
-            self._train(rows.float(), design.component, jitter, task)
+            self._train(rows.float(), design, jitter, task)
         self._freeze()
 
         self.bank_ = torch.stack([self._starts(c, generator) for c in range(len(self.labels_))])
         self._measure(x, held_out)
 
-    def _train(self, x: Tensor, component: Tensor | None, jitter: float, task: Task) -> None:
+    def _train(self, x: Tensor, design: latents.Design, jitter: float, task: Task) -> None:
         """Maximise the likelihood, of each row's own component where that is known."""
-        network, generator = self.network_, task.generator
+        network, generator, component = self.network_, task.generator, design.component
         steps = (30_000 if self.preset else 1500) if self.steps is None else self.steps
         batch = 100 * self.n_classes_ if self.preset else 256
         odds = torch.ones(len(x), device=x.device)
@@ -116,7 +116,12 @@ class Flow(SearchedManifold):
             if component is None:
                 loss = -network.mixture_log_density(rows).mean()
             else:
-                loss = -network.log_density(rows, component[index]).mean()
+                z, log_jacobian = network.encode(rows, component[index])
+                loss = -(network.latent_log_density(z, component[index]) + log_jacobian).mean()
+                if design.along is not None and step < steps / 2:
+                    # Likelihood alone can fold a hooked arc over, so it is first shown the order.
+                    place = design.along[index].where(design.along[index].isfinite(), z[:, 0])
+                    loss = loss + 30 * (1 - 2 * step / steps) * (z[:, 0] - place).square().mean()
             optimiser.zero_grad()
             loss.backward()
             # A batch that overflows is skipped, and one with a wild row is tamed.

@@ -5,22 +5,32 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.sparse.csgraph import dijkstra
+from scipy.spatial.distance import cdist
+from scipy.stats import rankdata
 from torch import Tensor
 
 from pullback.manifolds.bijection import Bijection
 from pullback.manifolds.charts import blocks
 from pullback.topology import pieces
+from pullback.topology.clouds import neighbours, subsample
 
+_MAX_ARC_WIDTH = 3  # columns; in more, a long piece is seldom a simple arc
 _BAR_KURTOSIS = 2.2  # 1.8 if uniform, and 3 if Gaussian
 
 
 class Design(NamedTuple):
-    """An untrained network, each row's component if that is known, and each component's class."""
+    """An untrained network, each row's component if that is known, and each component's class.
+
+    `along` is each row's place on its arc, from -1 to 1, or NaN where it is not on one.
+    """
 
     network: Bijection
     component: Tensor | None
     labels: Tensor
+    along: Tensor | None = None
 
 
 def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> Design:
@@ -44,6 +54,7 @@ def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> De
     network = Bijection(d, len(labels), 6, max(32, min(4 * d, 256)), True, seed).to(x.device)
     network.spreads.fill_(1)
     network.log_weights.copy_((component.bincount() / len(x)).log())
+    along = torch.full_like(x[:, 0], torch.nan)
     for index, is_ring in enumerate(looped):
         rows = x[component == index]
         centre = rows.mean(0)
@@ -57,8 +68,25 @@ def measured(x: Tensor, y: Tensor, noise: float, jitter: float, seed: int) -> De
             # A Gaussian's tails would run on past the ends of an arc, and could reach other pieces.
             lengths[0] *= math.sqrt(3)
             network.bars[index] = (2 * noise / lengths[0]).clamp(0.01, 0.2)
+            if d <= _MAX_ARC_WIDTH and len(rows) >= 50:
+                along[component == index] = _place_on_arc(rows, (rows - centre) @ axes[0])
         network.place(index, centre, axes, lengths)
-    return Design(network, component, y.new_tensor(labels))
+    return Design(network, component, y.new_tensor(labels), along.float())
+
+
+def _place_on_arc(rows: Tensor, straight: Tensor) -> Tensor:
+    """Rank rows from -1 to 1 by their distance along the cloud, in the direction of `straight`."""
+    points = rows.cpu().numpy()
+    sites = points[subsample(len(points), 400)]
+    # Squared lengths make short hops cheaper than cutting a corner, and need no neighbour count.
+    hops = cdist(sites, sites, "sqeuclidean")
+    end = dijkstra(hops, indices=0).argmax()
+    far_end = dijkstra(hops, indices=end).argmax()
+    place = np.subtract(*dijkstra(hops, indices=[end, far_end]))[
+        neighbours(sites, 3, points)[1]
+    ].mean(1)
+    along = rows.new_tensor(2 * (rankdata(place) - 0.5) / len(place) - 1)
+    return along * (along @ straight).sign()
 
 
 def from_paper(x: Tensor, y: Tensor, class_aware: bool, turn: float, seed: int) -> Design:
