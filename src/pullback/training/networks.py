@@ -105,7 +105,7 @@ def _from_timm(name: str, channels: int, num_classes: int) -> nn.Module:
     try:
         import timm
     except ImportError:
-        raise ValueError(f"timm:{name} needs timm; pip install 'pullback[timm]'.") from None
+        raise ValueError(f"timm:{name} needs timm; pip install timm.") from None
     if ":" in name or not timm.is_model(name):  # a prefix would have timm fetch a description
         raise ValueError(f"timm has no model {name!r}.")
     return timm.create_model(name, in_chans=channels, num_classes=num_classes)
