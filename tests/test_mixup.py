@@ -1,6 +1,7 @@
 """Adversarial Mix-up in the loops that people write."""
 
 import copy
+import gc
 import multiprocessing
 import os
 from functools import partial
@@ -142,6 +143,11 @@ def ddp_worker(rank, folder):
     train_steps(shared, x, torch.arange(6) % 3, count=2, n_iters=3)
     assert not model[0].weight.equal(start)
     torch.save([weight.detach() for weight in model.parameters()], folder / str(rank))
+    # If DDP is the last to let go of the group, it waits for gloo's threads while holding the
+    # GIL, which one of them may need.
+    del shared
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
 
 
