@@ -15,7 +15,7 @@ from torch.linalg import vecdot
 from pullback.manifolds.charts import Charts, blocks
 
 ORTHONORMAL_TOLERANCE = 1e-13
-_ANCHORS = 2  # moves of the anchor; a third changed no radius that was measured
+_ANCHORS = 2  # moves of the anchor; a third certified no more rows on four tables
 _PROGRESS = 1.03  # an anchor that gains less than this is the last
 _TINY = 1e-30
 

@@ -106,6 +106,8 @@ class Rows:
         augment: Callable[[Tensor], Tensor] | None,
     ) -> Rows:
         """Find neighbours among the rows of nearby cells, which keeps the cost linear."""
+        if augment is not None:  # it takes the place of blending
+            return cls(x, y, movable, y.new_empty(len(y), 0), augment)
         neighbours = y.new_empty(len(y), _NEIGHBOURS)
         order = cell.argsort(stable=True)
         for label in y.unique():
