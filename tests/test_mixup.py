@@ -87,6 +87,20 @@ def test_the_default_does_not_overshoot_where_the_raw_step_does():
     assert loss(AdversarialMixup(model, 2)) > 2 * start
 
 
+def test_the_third_row_is_the_steepest_and_rows_not_probed_borrow_their_class_gradient():
+    # Only the first coordinate counts, and the last row alone differs in it.
+    model, x, y = nn.Linear(9, 2, bias=False), torch.eye(9).roll(1, 1), torch.arange(9) // 8
+    model.weight.data = torch.tensor([[0.0], [3.0]]) * torch.eye(9)[0]
+    sizes = []
+    model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    mixed, soft = AdversarialMixup(model, 2, xi=0)(x, y, weight=1)
+    assert sizes == [5]
+    assert_close(mixed[:8], 0.8 * x[:8] + 0.2 * x[8])
+    assert_close(soft[:8], torch.tensor([[0.8, 0.2]] * 8))
+    for settings in {"third_weight": 0}, {"monotone": True}, {"per_sample": False}:
+        assert_close(AdversarialMixup(model, 2, xi=0, **settings)(x, y, weight=1)[0], x)
+
+
 def test_epsilon_steps_uphill_from_one_pass_and_within_bounds():
     model, calls = nn.Linear(200, 2), []
     x, y = torch.rand(8, 200).round(), torch.zeros(8, dtype=torch.long)

@@ -14,7 +14,7 @@ from sklearn.metrics import top_k_accuracy_score
 
 from pullback.data import images
 from pullback.experiments.mixup import EPSILON, sign_attack
-from pullback.training import image_classifier
+from pullback.training import checkpoint, image_classifier
 from pullback.training.recipe import METHODS, PRESETS
 from pullback.training.state import seeded
 from pullback.training.trainer import Trainer
@@ -77,6 +77,17 @@ def test_a_resumed_run_ends_as_an_unbroken_one(run, arrays, monkeypatch, tmp_pat
     assert "differs in seed" in run(*command, "--out", "broken", "--seed", 1)[2]
     (tmp_path / "broken/checkpoint.safetensors").write_text("<html>")
     assert "is not a training checkpoint" in run(*command, "--out", "broken")[2]
+
+
+def test_a_presets_checkpoint_of_version_1_resumes(run, arrays, tmp_path):
+    command = "train", "d.npz", "--preset", "svhn", "--network", "cnn", *SHORT, "--validation", 100
+    run(*command, "--out", "o")
+    tensors, description = checkpoint.read(path := tmp_path / "o/checkpoint.safetensors")
+    del description["version"]
+    description["run"]["setting"] = None
+    checkpoint.write(path, tensors, description)
+    code, _, log = run(*command, "--out", "o")
+    assert (code, "Resuming" in log) == (0, True)
 
 
 @pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="needs Linux's loopback")

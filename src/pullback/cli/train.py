@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from collections.abc import Iterator
@@ -112,7 +113,11 @@ def train(
 
 
 def _refuse_unused(recipe: Recipe, options: dict[str, Any]) -> None:
-    applies = {"alpha": recipe.method != "erm", "unlabelled_weight": recipe.semi_supervised}
+    applies = {
+        "alpha": recipe.method != "erm",
+        "unlabelled_weight": recipe.semi_supervised,
+        "setting": recipe.method not in ("erm", "cutmix"),
+    }
     for name in options:
         if not applies.get(name, recipe.method == "adversarial-mixup"):
             option = name.replace("_", "-")
@@ -139,6 +144,9 @@ def _process_group(device: str | None) -> Iterator[torch.device]:
     try:
         yield place
     finally:
+        # If DDP is the last to let go of the group, it waits for gloo's threads while holding the
+        # GIL, which one of them may need.
+        gc.collect()
         dist.destroy_process_group()
 
 

@@ -14,9 +14,11 @@ from pullback.training.trainer import Trainer, error_rates
 from pullback.training.trials import paired_rows, run_all
 
 METHODS = {
-    "Supervised only": "erm",
-    "MixMatch": "mixmatch",
-    "Adversarial MixMatch": "adversarial-mixmatch",
+    "Supervised only": ("erm", None),
+    "MixMatch, paper": ("mixmatch", 1),
+    "Adversarial, paper": ("adversarial-mixmatch", 1),
+    "MixMatch": ("mixmatch", None),
+    "Adversarial, default": ("adversarial-mixmatch", None),
 }
 HEADER = ["Method", "Test", "Validation", "Test change"]
 
@@ -36,7 +38,11 @@ def compare(
     progress: Callable[[float], None] = lambda done: None,
 ) -> list[list[str]]:
     """Return the rows under `HEADER`, in %. A seed fixes the labels kept and the first weights."""
-    recipes = [replace(recipe, method=m, seed=s) for m in METHODS.values() for s in range(seeds)]
+    recipes = [
+        replace(recipe, method=method, setting=setting, seed=seed)
+        for method, setting in METHODS.values()
+        for seed in range(seeds)
+    ]
     figures = []
     for result in run_all(_errors, [(each, data, device) for each in recipes], jobs):
         figures.append(result)

@@ -22,6 +22,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "ERM": {"method": "erm"},
     BASELINE: {"method": "mixup", "options": {"per_sample": False}},
     "Mix-up, per sample": {"method": "mixup"},
+    "Mix-up, alpha 1": {"method": "mixup", "options": {"alpha": 1.0}},
     "CutMix": {"method": "cutmix"},
     "Adversarial, paper 1": {"setting": 1},
     "Adversarial, paper 2": {"setting": 2},

@@ -6,32 +6,26 @@ import json
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from pullback.data.archive import prefixed, section
-from pullback.data.atomic import replacing
+from pullback.data.archive import prefixed, read_tensors, section, write_tensors
 
 State = dict[str, Tensor]
 
 
 def write(path: Path, tensors: State, description: dict[str, Any]) -> None:
     """Save tensors and a JSON description, atomically."""
-    tensors = {name: part.detach().cpu().contiguous().clone() for name, part in tensors.items()}
-    with replacing(path) as file:
-        file.write(safetensors.torch.save(tensors, {"training": json.dumps(description)}))
+    write_tensors(path, tensors, {"training": json.dumps(description)})
 
 
 def read(path: Path) -> tuple[State, dict[str, Any]]:
     """Return what `write` saved."""
+    tensors, metadata = read_tensors(path, "training checkpoint")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            description = dict(json.loads((file.metadata() or {})["training"]))
-            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, description
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        raise ValueError(f"{path}: is not a training checkpoint, or is cut short.") from None
+        return tensors, dict(json.loads(metadata["training"]))
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{path}: is not a training checkpoint.") from None
 
 
 def optimiser_state(optimiser: torch.optim.Optimizer) -> State:

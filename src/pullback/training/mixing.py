@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pullback.training.attack import ManifoldAttack
-from pullback.training.checks import check_count, check_number
+from pullback.training.checks import check_choice, check_count, check_number
 from pullback.training.virtual import Virtual, precise
+
+PAPER_XI = {1: (0.1, 0.01), 2: (0.01, 0.001)}
 
 
 def soft_labels(x: Tensor, y: Tensor, num_classes: int, smoothing: float = 0.0) -> Tensor:
@@ -50,6 +53,9 @@ def pair_up(x: Tensor, weight: np.ndarray, rng: np.random.Generator) -> Virtual:
 class Mixer:
     """The settings and the step count of an attack on the weight between two rows."""
 
+    _usual_third_weight: ClassVar[float]
+    _papers_own: ClassVar[Mapping[str, Any]]  # what `paper` sets besides the raw step
+
     model: nn.Module
     num_classes: int
     _: KW_ONLY
@@ -59,6 +65,7 @@ class Mixer:
     max_step: float | None
     monotone: bool
     n_iters: int = 1
+    third_weight: float | None = None
     total_steps: int | None = None
     generator: torch.Generator | None = None
     step: int = 0
@@ -70,7 +77,19 @@ class Mixer:
             check_number("xi", xi)
         if self.total_steps is not None:
             check_count("total_steps", self.total_steps)
+        if self.third_weight is not None:
+            check_number("third_weight", self.third_weight, high=1)
         self._attack()
+
+    @classmethod
+    def paper(
+        cls, model: nn.Module, num_classes: int, setting: int, total_steps: int, **changes: Any
+    ) -> Self:
+        """Take the paper's raw step on one weight a batch, with its xi `setting` 1 or 2."""
+        check_choice("setting", setting, PAPER_XI)
+        raw: dict[str, Any] = {"per_sample": False, "max_step": None, **cls._papers_own}
+        raw |= {"xi": PAPER_XI[setting], "total_steps": total_steps}
+        return cls(model, num_classes, **(raw | changes))
 
     @property
     def progress(self) -> float:
@@ -96,6 +115,12 @@ class Mixer:
 
     def _weights(self, n_rows: int, rng: np.random.Generator) -> np.ndarray:
         return rng.beta(self.alpha, self.alpha, n_rows if self.per_sample else 1)
+
+    def _third_weight(self) -> float:
+        if self.third_weight is not None:
+            return self.third_weight
+        # It would give the rows unlike weights, and nothing checks that it raised the loss.
+        return self._usual_third_weight if self.per_sample and not self.monotone else 0.0
 
     def _attack(self, tau: float = 0.0) -> ManifoldAttack:
         # The paper steps on one weight. Projecting both onto the simplex halves that step.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -13,22 +14,22 @@ from torch import Tensor, nn
 from pullback.training.checks import check_count, check_number
 from pullback.training.mixing import Mixer, cross_entropy, pair_up, soft_labels
 from pullback.training.state import local, undisturbed
-from pullback.training.virtual import Virtual, host_generator, precise
+from pullback.training.virtual import Virtual, host_generator, precise, project_simplex
 
 
 @dataclass(eq=False)
 class AdversarialMixMatch(Mixer):
-    r"""The semi-supervised loss :math:`L_x + w L_u`, at the mixing weight that raises it most.
+    r"""The semi-supervised loss :math:`L_x + w L_u`, at mixing weights that raise it.
 
     Unlabelled rows get the model's sharpened mean guess. All rows are then mixed, with
     :math:`\gamma \ge 1/2`. :math:`L_x` is the cross entropy of the labelled rows' mixtures, and
-    :math:`L_u` the mean squared error of the others' probabilities. The defaults are the paper's,
+    :math:`L_u` the mean squared error of the others' probabilities. `paper` gives the paper's attack,
     and ``n_iters=0`` is plain MixMatch (arXiv:1905.02249).
 
     Parameters
     ----------
-    model, num_classes, alpha, per_sample, xi, max_step, monotone, n_iters, generator
-        As in `AdversarialMixup`.
+    model, num_classes, alpha, per_sample, xi, max_step, monotone, n_iters, third_weight, generator
+        As in `AdversarialMixup`, but the third weight is 0.08 by default.
     augment : from a batch to a random variant of it; by default rows are used as they are
     n_augmentations : the variants of each unlabelled row
     temperature : guesses are raised to the power of its inverse
@@ -43,12 +44,15 @@ class AdversarialMixMatch(Mixer):
     torch.Size([3, 4])
     """
 
+    _usual_third_weight = 0.08
+    _papers_own = MappingProxyType({"alpha": 0.75, "monotone": True})
+
     _: KW_ONLY
-    alpha: float = 0.75
-    per_sample: bool = False
-    xi: float | tuple[float, float] = (0.1, 0.01)
-    max_step: float | None = None
-    monotone: bool = True
+    alpha: float = 0.2
+    per_sample: bool = True
+    xi: float | tuple[float, float] = 1.0
+    max_step: float | None = 0.05
+    monotone: bool = False
     augment: Callable[[Tensor], Tensor] | None = None
     n_augmentations: int = 2
     temperature: float = 0.5
@@ -94,7 +98,10 @@ class AdversarialMixMatch(Mixer):
         rng = host_generator(self.generator)
         weights = self._weights(len(rows), rng)
         start = pair_up(rows, np.maximum(weights, 1 - weights), rng)
-        virtual = self._attack(tau=0.5)(self.model, losses, rows, start).virtual
+        virtual, gradient = self._attack(tau=0.5)(self.model, losses, rows, start)
+        if gradient is not None and (third := self._third_weight()):
+            index, gamma = virtual.with_steepest_row(rows, gradient, third)
+            virtual = Virtual(index, project_simplex(gamma, tau=0.5))
         self.step += 1
         return losses(self.model, virtual.blend(rows), virtual).sum() / (
             n if self.per_sample else 1

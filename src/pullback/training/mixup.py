@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from types import MappingProxyType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pullback.training.checks import check_choice, check_number
+from pullback.training.checks import check_number
 from pullback.training.mixing import Mixer, cross_entropy, pair_up, soft_labels
-from pullback.training.virtual import Virtual, host_generator
+from pullback.training.virtual import Virtual, host_generator, precise
 
-PAPER_XI = {1: (0.1, 0.01), 2: (0.01, 0.001)}
 _OVERSTEP = 1.25  # of epsilon, from a random start: Wong, Rice and Kolter, arXiv:2001.03994
 
 
@@ -24,8 +23,9 @@ class AdversarialMixup(Mixer):
     r"""Mix a batch with the weights that the model finds hardest.
 
     It draws :math:`\gamma` from Beta(alpha, alpha), takes `n_iters` steps up
-    :math:`L(f(\gamma x + (1 - \gamma) x'), \gamma y + (1 - \gamma) y')`, and returns the mixed
-    rows and labels. Without `epsilon` this gives no robustness to a white-box attack.
+    :math:`L(f(\gamma x + (1 - \gamma) x'), \gamma y + (1 - \gamma) y')`, mixes in the row of the
+    batch towards which that loss rises fastest, and returns the mixed rows and labels. Without
+    `epsilon` this gives no robustness to a white-box attack.
 
     Parameters
     ----------
@@ -36,8 +36,10 @@ class AdversarialMixup(Mixer):
     max_step : the most that a step may change a weight; None for the raw step
     monotone : keep a step only where the loss rose, for one more forward pass
     n_iters : the number of steps; 0 is plain Mix-up
-    share : the part of the rows that the attack runs on, and so what it costs
-        By default half, and all of them with `epsilon`.
+    third_weight : the weight of that third row
+        By default 0.2; but 0 with `epsilon`, `monotone` or one weight for the batch.
+    share : the part of the rows that the model runs on, and so what the attack costs
+        By default half, and all of them with `epsilon`. The least mixed rows go first.
     epsilon : the L-infinity size of a step off the manifold, from the same backward pass
     bounds : the lowest and highest legal input, which that step respects
     criterion : from logits and soft labels to a loss for each row; cross entropy by default
@@ -50,6 +52,9 @@ class AdversarialMixup(Mixer):
     >>> x_mixed.shape, y_soft.shape
     (torch.Size([5, 4]), torch.Size([5, 3]))
     """
+
+    _usual_third_weight = 0.2
+    _papers_own = MappingProxyType({"share": 1.0})
 
     _: KW_ONLY
     alpha: float = 0.2
@@ -74,16 +79,6 @@ class AdversarialMixup(Mixer):
         if self.bounds is not None and not self.bounds[0] < self.bounds[1]:
             raise ValueError(f"bounds={self.bounds!r} must be a lowest and a higher value.")
 
-    @classmethod
-    def paper(
-        cls, model: nn.Module, num_classes: int, setting: int, total_steps: int, **changes: Any
-    ) -> Self:
-        """Take the paper's raw step on one weight a batch, with its xi `setting` 1 or 2."""
-        check_choice("setting", setting, PAPER_XI)
-        raw: dict[str, Any] = {"per_sample": False, "max_step": None, "share": 1.0}
-        raw |= {"xi": PAPER_XI[setting], "total_steps": total_steps}
-        return cls(model, num_classes, **(raw | changes))
-
     @torch.compiler.disable
     def __call__(self, x: Tensor, y: Tensor, weight: float | None = None) -> tuple[Tensor, Tensor]:
         """Return mixed rows shaped as `x`, and soft labels shaped (n_rows, num_classes).
@@ -102,18 +97,22 @@ class AdversarialMixup(Mixer):
         virtual, offset = pair_up(x, weights, rng), None
         # One row has nothing to mix with, and BatchNorm may refuse it.
         if self.n_iters and len(x) > (0 if self.epsilon else 1):
-            virtual, offset = self._harden(x, y, virtual, rng)
+            virtual, offset = self._harden(x, y, virtual, self._probed(weights, x, rng), rng)
         self.step += 1
         mixed = virtual.blend(x)
         return mixed if offset is None else self._shift(mixed, offset), virtual.blend(y)
 
-    def _harden(
-        self, x: Tensor, y: Tensor, start: Virtual, rng: np.random.Generator
-    ) -> tuple[Virtual, Tensor | None]:
-        """Return the attacked pairs, and each one's step off the manifold if there is one."""
+    def _probed(self, weights: np.ndarray, x: Tensor, rng: np.random.Generator) -> Tensor:
+        """Choose the rows that the model runs on: the least mixed, and at random among equals."""
         share = self.share or (1.0 if self.epsilon else 0.5)
-        count = max(math.ceil(share * len(x)), 2)
-        rows = torch.as_tensor(np.sort(rng.permutation(len(x))[:count]), device=x.device)
+        mixing = np.broadcast_to(weights * (1 - weights), len(x))
+        order = np.lexsort((rng.random(len(x)), mixing))
+        return torch.as_tensor(np.sort(order[: max(math.ceil(share * len(x)), 2)]), device=x.device)
+
+    def _harden(
+        self, x: Tensor, y: Tensor, start: Virtual, rows: Tensor, rng: np.random.Generator
+    ) -> tuple[Virtual, Tensor | None]:
+        """Return the attacked points, and each one's step off the manifold if there is one."""
         part = Virtual(start.index[rows], start.gamma[rows] if self.per_sample else start.gamma)
         noise = None
         if self.epsilon:
@@ -130,12 +129,17 @@ class AdversarialMixup(Mixer):
 
         found, gradient = self._attack()(self.model, loss, x, part)
         gamma = start.gamma.index_copy(0, rows, found.gamma) if self.per_sample else found.gamma
-        if noise is None or gradient is None:
-            return Virtual(start.index, gamma), None
+        assert gradient is not None
+        virtual = Virtual(start.index, gamma)
+        if third := self.third_weight if self.epsilon else self._third_weight():
+            slopes = _lent(gradient, rows, start.blend(y))
+            virtual = virtual.with_steepest_row(x, slopes, third)
+        if noise is None:
+            return virtual, None
         step = (noise + _OVERSTEP * self.epsilon * gradient.sign()).clamp(
             -self.epsilon, self.epsilon
         )
-        return Virtual(start.index, gamma), torch.zeros_like(x).index_copy_(0, rows, step)
+        return virtual, torch.zeros_like(x).index_copy_(0, rows, step)
 
     def _shift(self, points: Tensor, offset: Tensor) -> Tensor:
         if self.bounds is None:
@@ -143,6 +147,13 @@ class AdversarialMixup(Mixer):
         # Clamping the offset, not the sum, keeps the gradient of inputs that lie on a bound.
         low, high = (bound - points.detach() for bound in self.bounds)
         return points + offset.clamp(low, high)
+
+
+def _lent(gradient: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+    """Extend the `gradient` of some `rows` to the others, as its mean over like labels."""
+    with torch.autocast(labels.device.type, enabled=False):
+        own = nn.functional.normalize(gradient.flatten(1).to(precise(labels)), eps=1e-30)
+        return (labels @ labels[rows].T @ own).index_copy_(0, rows, own)
 
 
 @dataclass(eq=False)

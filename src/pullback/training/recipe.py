@@ -34,7 +34,7 @@ class Recipe:
     ema : the decay of the weight average that is validated and kept; 0 for none
     labels : how many training labels to keep; the other images count as unlabelled
     validation : how many training images to select the epoch on; by default a tenth, to 5,000
-    setting : 1 or 2 for the paper's raw adversarial Mix-up step with that xi schedule
+    setting : 1 or 2 for the paper's raw step with that xi schedule
     options : further arguments of the method's class, such as alpha or epsilon
     """
 
@@ -98,7 +98,10 @@ class Recipe:
         if not self.method.startswith("adversarial"):
             settings["n_iters"] = 0
         if self.semi_supervised:
-            return AdversarialMixMatch(model, num_classes, augment=vary, **settings)
+            settings["augment"] = vary
+            if self.setting:
+                return AdversarialMixMatch.paper(model, num_classes, self.setting, **settings)
+            return AdversarialMixMatch(model, num_classes, **settings)
         mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
         if self.method == "cutmix":
             mix = CutMix(num_classes, **self.options)
@@ -122,6 +125,7 @@ _CIFAR = replace(
     FEW_LABELS,
     method="adversarial-mixmatch",
     options={},
+    setting=1,
     network="wrn-28-2",
     epochs=1024,
     steps_per_epoch=1024,

@@ -158,11 +158,15 @@ class Trainer:
         tensors = prefixed(self.model.state_dict(), "model") | prefixed(self._best, "best")
         tensors |= prefixed(checkpoint.optimiser_state(self.optimiser), "optimiser")
         tensors |= prefixed(self.average.state_dict() if self.average else {}, "average")
-        checkpoint.write(path, tensors, {"run": self._identity(), "history": self.history})
+        description = {"version": 2, "run": self._identity(), "history": self.history}
+        checkpoint.write(path, tensors, description)
 
     def _resume(self, path: Path) -> None:
         tensors, description = checkpoint.read(path)
-        for name, value in self._identity().items():
+        identity = self._identity()
+        if "version" not in description and self.recipe.setting == 1:
+            del identity["setting"]  # version 1 did not record it for the MixMatch presets
+        for name, value in identity.items():
             if description.get("run", {}).get(name) != value:
                 raise ValueError(
                     f"{path}: is from a run that differs in {name}; delete it, or write elsewhere."

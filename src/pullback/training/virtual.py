@@ -92,6 +92,31 @@ class Virtual(NamedTuple):
             total = total.addcmul(weights[k], rows[self.index[:, k]])
         return total.to(rows.dtype) if rows.is_floating_point() else total
 
+    def with_steepest_row(self, x: Tensor, gradient: Tensor, weight: float) -> Virtual:
+        """Give each point one more anchor: the row of `x` that lies most nearly up its `gradient`.
+
+        It is a Frank-Wolfe step of size `weight` on the simplex of all rows. A point from which
+        no row is uphill stays where it is.
+
+        Examples
+        --------
+        >>> x = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]])
+        >>> start = Virtual(torch.tensor([[0]]), torch.ones(1, 1))
+        >>> start.with_steepest_row(x, torch.tensor([[1.0, 2.0]]), 0.25).blend(x)
+        tensor([[0.0000, 0.2500]])
+        """
+        with torch.autocast(x.device.type, enabled=False):
+            rows = x.detach().flatten(1).to(precise(x))
+            rows = rows - rows.mean(0)  # products lose digits far from the origin
+            points, gradient = self.blend(rows), gradient.flatten(1).to(rows.dtype)
+            rise = gradient @ rows.T - (gradient * points).sum(1, keepdim=True)
+            run = torch.cdist(points, rows)
+        # The point's own row is steep but leads nowhere, so every run starts with a little length.
+        slope, index = (rise / (run + 0.1 * run.mean())).max(1, keepdim=True)
+        step = weight * (slope > 0).to(self.gamma.dtype)
+        gamma = torch.cat([(1 - step) * self.gamma, step], 1)
+        return Virtual(torch.cat([self.index, index], 1), gamma)
+
 
 @dataclass(frozen=True)
 class Anchors:
