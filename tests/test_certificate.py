@@ -9,7 +9,8 @@ from torch.nn.functional import normalize
 
 from pullback.manifolds.certificate import Prover
 from pullback.manifolds.charts import Charts
-from pullback.manifolds.refinement import radius_gradient
+from pullback.manifolds.gradient import boundary, boundary_in_box, radius_gradient
+from pullback.manifolds.subspace import Subspace
 
 
 def random_charts(seed, n, k, d, degenerate=False):
@@ -122,12 +123,39 @@ def test_pruning_gives_the_least_radius_over_all_rivals(seed):
     assert (radius <= least).all()
 
 
-def test_training_gradient_matches_finite_differences_of_the_radius():
+@pytest.mark.parametrize("degenerate", [False, True])
+@pytest.mark.parametrize(("k", "d"), [(0, 2), (1, 2), (1, 3), (2, 4)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_box_widens_the_radius_and_it_holds_for_every_clipped_input(seed, k, d, degenerate):
+    charts, x = random_charts(seed, 9, k, d, degenerate)
+    box = torch.tensor([[-1.0], [1.5]]).double().expand(2, d)
+    x, movable = x.clamp(*box), (torch.arange(d) >= seed // 2).expand_as(x)
+    winner, radius = Prover(charts, box)(x, movable)
+    assert radius.mean() >= Prover(charts)(x, movable)[1].mean()
+    nearby = x[:, None] + radius[:, None, None] * torch.tensor(ball(1500, d)) * movable[0]
+    labels = charts.labels[charts.nearest(nearby.flatten(0, 1).clamp(*box))].view(len(x), -1)
+    assert (labels == charts.labels[winner, None])[radius > 0].all()
+
+
+def test_radius_along_the_wall_of_a_box():
+    """Where y is at most 0.5, the bisector x + y = 2 is nearest to the origin at (1.5, 0.5)."""
+    centres, box = torch.tensor([[[0, 0], [2, 2]], [[0, 0], [9, 0.5]]]).double()
+    charts = Charts(centres, centres.new_zeros(2, 0, 2), centres.new_zeros(2, 0), torch.arange(2))
+    assert np.hypot(1.5, 0.5) - 1e-3 < Prover(charts, box)(centres[:1])[1] < np.hypot(1.5, 0.5)
+
+
+@pytest.mark.parametrize("boxed", [False, True])
+def test_training_gradient_matches_finite_differences_of_the_radius(boxed):
     charts, x = random_charts(1, 2, 2, 6)
-    x = charts.centres.mean(0) + 0.3 * x
-    x = x[(charts.nearest(x) == 0) & (Prover(charts)(x)[1] < 0.3)]
+    middle = charts.centres.mean(0)
+    box = torch.stack([middle - 0.3, middle + 0.3]) if boxed else None
+    x = (middle + 0.3 * x).clamp(*box) if boxed else middle + 0.3 * x
+    x = x[(charts.nearest(x) == 0) & (Prover(charts, box)(x)[1] < 0.3)]
     pair = torch.arange(2).repeat_interleave(len(x))
-    ours = radius_gradient(charts, x, pair, torch.ones_like)
+    found = (
+        boundary_in_box(charts, x, pair, box, Subspace()) if boxed else boundary(charts, x, pair)
+    )
+    ours = radius_gradient(charts, pair, found, torch.ones(len(x)))
     spin = torch.randn(6, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     spin, h = spin - spin.T, 1e-5
     moves = [(spin[:2], 0 * spin, 0), (0, spin, 0), (0, 0 * spin, spin[:2, 2:4])]
@@ -138,7 +166,7 @@ def test_training_gradient_matches_finite_differences_of_the_radius():
             charts.half_widths * (1 + h * widen),
             charts.labels,
         )
-        measured = (Prover(moved)(x)[1] - Prover(charts)(x)[1]).sum() / h
+        measured = (Prover(moved, box)(x)[1] - Prover(charts, box)(x)[1]).sum() / h
         direction = charts.tangents @ turn if turn.any() else shift + widen
         assert float((gradient * direction).sum()) == pytest.approx(
             float(measured), rel=0.05, abs=1e-3

@@ -16,7 +16,7 @@ from torch import Tensor
 from pullback.data.atomic import replacing
 
 FORMAT = "pullback-defense"
-VERSION = 1
+VERSION = 2  # version 1 is the same, but has no box
 
 
 def write(
@@ -34,10 +34,10 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     tensors, metadata = read_tensors(path, "saved defence")
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path}: holds tensors, but is not a saved defence.")
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in [str(n + 1) for n in range(VERSION)]:
         raise ValueError(
             f"{path}: has format version {metadata.get('version')!r}, and this release "
-            f"reads version {VERSION}; upgrade pullback."
+            f"reads up to {VERSION}; upgrade pullback."
         )
     text = metadata.get("description", "")
     if metadata.get("sha256") != _digest(text, tensors):

@@ -117,6 +117,12 @@ class Codec:
     def _stepped(self) -> Tensor:
         return self.levels[:, 0].isfinite().nonzero()[:, 0]
 
+    def pixel_box(self) -> Tensor | None:
+        """Return the darkest and the brightest image of training's range, or None for a table."""
+        if len(self.schema.shape) == 1 or self.schema.categories or self._has_gaps:
+            return None
+        return self.scale.apply(torch.stack([self.low.min(), self.high.max()])[:, None])
+
     def encode(self, cells: Tensor) -> Encoded:
         """Map cells shaped (n_rows, n_columns) to finite vectors."""
         # One cheap test settles the usual case. NaN fails it too.

@@ -138,6 +138,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
                 generator,
                 progress or Task.progress,
                 _augmenter(self.augment, codec),
+                codec.pixel_box(),
             )
             manifold.fit(vectors, pd.Index(classes).get_indexer(pd.Index(y)), task)
         # Rows that lie exactly on the manifold must not be flagged for their rounding error.

@@ -95,7 +95,9 @@ def evaluate(
         units = (
             defense.scale_ if defense is not None and own_units else Scale.fit(scale, cells, schema)
         )
-        threat = Threat(X, schema, units, float(epsilon), order, rules or Rules())
+        threat = Threat(
+            X, schema, units, float(epsilon), order, rules or Rules(), _clipped(defense)
+        )
         truth = torch.tensor(positions(y.tolist(), classes.tolist()), device=cells.device)
         if (truth < 0).all():
             raise ValueError(f"no label in y, such as {y[0]!r}, is one of the model's classes.")
@@ -111,6 +113,14 @@ def evaluate(
         if threat.epsilon > 0 and threat.movable.any():
             signs = suite.attack(search, proved, progress or (lambda done: None))
         return _conclude(search, classes, certified, signs, started)
+
+
+def _clipped(defense: Defense | None) -> Tensor | None:
+    """Return the cells that a defence clips to, unless its estimator sees the row before that."""
+    if defense is None or defense.manifold_.box_ is None:
+        return None
+    sees_raw = defense.estimator_ is not None and not defense.guard_.purify
+    return None if sees_raw else defense.scale_.invert(defense.manifold_.box_)
 
 
 def _norm(norm: float | str) -> float:

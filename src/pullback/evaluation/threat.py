@@ -16,16 +16,27 @@ from pullback.evaluation.rules import Rules
 class Threat:
     """Converts *changes*, which are in the units of distance, into cells that obey the rules.
 
-    `rows` are always positions in X, with one change or one set of cells for each.
+    `rows` are always positions in X, with one change or one set of cells for each. `clipped` holds
+    the least and greatest cells that the model tells apart, past which budget would be wasted.
     """
 
     def __init__(
-        self, X: Rows, schema: Schema, scale: Scale, epsilon: float, norm: float, rules: Rules
+        self,
+        X: Rows,
+        schema: Schema,
+        scale: Scale,
+        epsilon: float,
+        norm: float,
+        rules: Rules,
+        clipped: Tensor | None = None,
     ) -> None:
         self.X, self.schema, self.scale, self.rules = X, schema, scale, rules
         self.epsilon, self.norm = epsilon, norm
         self.cells = cells = schema.cells(X).detach().to(scale.unit.device)
         self.low, self.high, self.integer = rules.limits(schema, cells)
+        if clipped is not None:
+            self.low = self.low.maximum(cells.minimum(clipped[0]))
+            self.high = self.high.minimum(cells.maximum(clipped[1]))
         if isinstance(X, pd.DataFrame):
             types = [str(dtype).lower() for dtype in X.dtypes.iloc[schema.columns_in(X)]]
         else:

@@ -23,11 +23,13 @@ from pullback.manifolds.base import (
 )
 from pullback.manifolds.certificate import ORTHONORMAL_TOLERANCE, Prover
 from pullback.manifolds.charts import Charts
-from pullback.manifolds.covering import cover
-from pullback.manifolds.refinement import Recipe, Rows, refine
+from pullback.manifolds.covering import MAX_CHARTS, cover
+from pullback.manifolds.refinement import Recipe, Rows, Setting, refine
 from pullback.manifolds.selection import choose
+from pullback.manifolds.subspace import Subspace
 
 _MAX_ROWS = 200_000  # the schedule would visit no more than this twice
+_SUBSPACE = 200  # directions, for images with over a quarter more pixels than this
 _TRIAL_SHARE = 0.2  # of the steps, for each setting that is tried
 
 
@@ -87,6 +89,7 @@ class Atlas(Manifold):
         # Distances come from products of coordinates, which lose digits far from the origin.
         self.origin_ = x.median(0).values
         x = x - self.origin_
+        self._set_box(task.box)
         self.faithful_ = charts = cover(
             x[~held_out], y[~held_out], task.generator, self.n_charts, self.dimension
         )
@@ -106,11 +109,14 @@ class Atlas(Manifold):
             return refine(charts, rows, recipe, count, task.generator, progress)
 
         augment = None if task.augment is None else partial(self._augmented, task)
+        is_wide = task.box is not None and x.shape[1] > 1.25 * _SUBSPACE > 2 * (self.dimension or 0)
+        span = Subspace.leading(x, _SUBSPACE, task.generator) if is_wide else Subspace()
+        setting = Setting(augment, self._box, span)
         recipe = Recipe(task.epsilon or natural_epsilon(), y.new_zeros(self.n_classes_))
         if steps:
             kept = None if movable is None else movable[~held_out]
-            rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out], augment)
-            draft = self._first_draft(rows.x, rows.y, task.generator)
+            rows = Rows.link(x[~held_out], y[~held_out], kept, cell[~held_out], setting)
+            draft = self._first_draft(rows, task.generator)
             trial = partial(run, draft, rows, start=0, end=_TRIAL_SHARE)
             tuning = None if task.epsilon else natural_epsilon
             recipe, charts = choose(trial, recipe, charts, check_x, check_y, tuning)
@@ -119,7 +125,7 @@ class Atlas(Manifold):
         self.held_out_distance_ = self._residual(check_x, label).norm(dim=1)
         accuracy = (int((label == check_y).sum()) + 1) / (len(label) + 2)
         if steps:
-            charts = run(charts, Rows.link(x, y, movable, cell, augment), recipe, _TRIAL_SHARE, 1)
+            charts = run(charts, Rows.link(x, y, movable, cell, setting), recipe, _TRIAL_SHARE, 1)
         self._set_refined(charts)
         self.epsilon_ = recipe.epsilon
         self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
@@ -129,21 +135,38 @@ class Atlas(Manifold):
         origin = self.origin_.to(x)
         return task.augment(x + origin, task.generator) - origin
 
-    def _first_draft(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Charts:
+    def _first_draft(self, rows: Rows, generator: torch.Generator) -> Charts:
         """Return the charts that refinement starts from. A boundary needs fewer than a surface."""
-        d, k, shapeless = x.shape[1], self.dimension, self.faithful_.dimension == 1
-        if k is None:
+        span, count = rows.setting.span, self.n_charts
+        d, k, shapeless = rows.x.shape[1], self.dimension, self.faithful_.dimension == 1
+        if span.basis is not None:
+            # Images gain more from the directions of a chart than from further charts.
+            typical = len(rows.x) // self.n_classes_
+            k = min(40, math.isqrt(typical)) if k is None else k
+            count = count or min(
+                20, math.isqrt(typical) // 3 + 1, MAX_CHARTS // self.n_classes_ + 1
+            )
+        elif k is None:
             # On most tables, directions past the fourth cost time and gain nothing. But where none
             # stands out, classes are clouds that may differ only in spread, and that takes more.
             k = min(3 * d // 4, 12) if shapeless else min(max(4, d // 16), 24, d - 1)
-        draft = cover(x, y, generator, self.n_charts, k, coarse=True)
+        draft = span.lifted(cover(span.lower(rows.x), rows.y, generator, count, k, coarse=True))
         return replace(draft, half_widths=1.2 * draft.half_widths)
 
+    def _set_box(self, box: Tensor | None) -> None:
+        self.box_, self._box = box, None if box is None else box - self.origin_
+
     def _set_refined(self, charts: Charts) -> None:
-        self.refined_, self._prover = charts, Prover(charts)
+        self.refined_, self._prover = charts, Prover(charts, self._box)
+
+    def _clipped(self, x: Tensor) -> Tensor:
+        # Clipping brings no two rows further apart, so a radius proved in the box holds outside it.
+        return x if self._box is None else x.clamp(*self._box)
 
     def _residual(self, x: Tensor, label: Tensor) -> Tensor:
-        return self.faithful_.locate(self.faithful_.nearest_of_class(x, label), x)[0]
+        inside = self._clipped(x)
+        residual = self.faithful_.locate(self.faithful_.nearest_of_class(inside, label), inside)[0]
+        return residual if self._box is None else residual + (x - inside)
 
     def _landing(self, x: Tensor, winner: Tensor, radius: Tensor | None = None) -> Projection:
         label = self.refined_.labels[winner]
@@ -153,12 +176,12 @@ class Atlas(Manifold):
     def project(self, x: Tensor) -> Projection:
         """Classify by the refined charts, then land on that class's nearest faithful chart."""
         x = x - self.origin_
-        return self._landing(x, self.refined_.nearest(x))
+        return self._landing(x, self.refined_.nearest(self._clipped(x)))
 
     def certify(self, x: Tensor, movable: Tensor | None = None) -> Projection:
         """Project, and prove a radius for changes to the `movable` coordinates."""
         x = x.detach() - self.origin_
-        return self._landing(x, *self._prover(x, movable))
+        return self._landing(x, *self._prover(self._clipped(x), movable))
 
     def _class_distances(self, x: Tensor) -> Tensor:
         charts, parts = self.refined_, []
@@ -172,7 +195,7 @@ class Atlas(Manifold):
 
     def logits(self, x: Tensor) -> Tensor:
         """Return ``-d^2 / temperature_`` for each class's nearest refined chart, shifted to 0."""
-        distances = self._class_distances(x - self.origin_)
+        distances = self._class_distances(self._clipped(x - self.origin_))
         # With the winner at exactly 0, a cast to float32 cannot turn a narrow lead into a tie.
         return (distances.detach().amin(1, keepdim=True) - distances) / self.temperature_
 
@@ -193,7 +216,7 @@ class Atlas(Manifold):
             "origin": self.origin_,
             "temperature": self.origin_.new_tensor(self.temperature_),
             "epsilon": self.origin_.new_tensor(self.epsilon_),
-        }
+        } | ({} if self.box_ is None else {"box": self.box_})
 
     def load_state(self, state: dict[str, Tensor]) -> Self:
         """Become the atlas that gave `state`, after checking all that the proof assumes."""
@@ -208,6 +231,10 @@ class Atlas(Manifold):
         if not torch.equal(self.faithful_.labels.unique(), refined.labels.unique()):
             raise ValueError("the two sets of charts have different classes")
         self.n_classes_, self.device = int(refined.labels.max()) + 1, self.origin_.device
+        box = state.get("box")
+        if box is not None and (box.shape != (2, len(self.origin_)) or (box[0] > box[1]).any()):
+            raise ValueError("the box does not fit the rows")
+        self._set_box(box)
         self._set_refined(refined)
         return self
 

@@ -50,6 +50,7 @@ class Task:
     generator : the source of all randomness, on the rows' device
     progress : called with the share of the work that is done
     augment : makes variants of a batch of rows that keep their classes
+    box : the least and greatest value of each coordinate, shaped (2, d), if there are any
     """
 
     epsilon: float | None = None
@@ -57,6 +58,7 @@ class Task:
     generator: torch.Generator = field(default_factory=lambda: make_generator(None))
     progress: Callable[[float], None] = lambda done: None
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
+    box: Tensor | None = None
 
 
 class Manifold(BaseEstimator, ABC):
@@ -68,6 +70,8 @@ class Manifold(BaseEstimator, ABC):
         The budget that was given or chosen.
     held_out_distance_ : Tensor
         The distances of training rows that were set aside, taken before any fitting to them.
+    box_ : Tensor of shape (2, d), or None
+        Rows are clipped to this before they are projected or classified.
     codec_ : Codec or None
         In a defence, the map from the user's rows to this manifold's vectors.
     """
@@ -75,6 +79,7 @@ class Manifold(BaseEstimator, ABC):
     certifies: ClassVar[bool] = False
     keeps_units: ClassVar[bool] = False  # it is supplied in the data's units, so none are fitted
     device = torch.device("cpu")
+    box_: Tensor | None = None
     codec_: Codec | None = None
     epsilon_: float
     n_classes_: int

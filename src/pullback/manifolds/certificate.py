@@ -16,15 +16,17 @@ from pullback.manifolds.charts import Charts, blocks
 
 ORTHONORMAL_TOLERANCE = 1e-13
 _ANCHORS = 2  # moves of the anchor; a third certified no more rows on four tables
+_ANCHORS_IN_BOX = 4  # each also corrects which coordinates the box blocks
 _PROGRESS = 1.03  # an anchor that gains less than this is the last
 _TINY = 1e-30
 
 
 class Bound(NamedTuple):
-    """A radius for each pair of charts, and the change that comes closest to attaining it."""
+    """A radius for each pair of charts, the change that nearly attains it, and the bound's L."""
 
     radius: Tensor
     change: Tensor
+    multiplier: Tensor
 
 
 def dual_radius(g: Tensor, length2: Tensor, A: Tensor, rounds: int = 2) -> tuple[Tensor, Tensor]:
@@ -52,7 +54,7 @@ def bound(charts: Charts, rival: Tensor, g: Tensor, v: Tensor, rounds: int = 2) 
         radius = g / (2 * length2.sqrt())  # between two points the gap is linear
     direction = charts.combine(rival, tangent / (L[:, None] - 1)).add_(v)
     size = -radius / vecdot(direction, direction).add_(_TINY).sqrt_()
-    return Bound(radius, direction.mul_(size[:, None]))
+    return Bound(radius, direction.mul_(size[:, None]), L)
 
 
 def gap(residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,11 +67,21 @@ def gap(residual: Tensor) -> tuple[Tensor, Tensor]:
     return vecdot(v, rival + own), v
 
 
-class Prover:
-    """Labels and radii from one set of float64 charts."""
+def blocked(slope: Tensor, L: Tensor, below: Tensor, above: Tensor) -> tuple[Tensor, Tensor]:
+    """Split off the part m of a `slope` that a change e from `below` to `above` cannot follow.
 
-    def __init__(self, charts: Charts) -> None:
-        self.charts = charts
+    Returns m and the least of ``m.e``. Any m gives a valid bound; this one is the best for the
+    change ``clip(-slope / L)``.
+    """
+    m = slope - slope.clamp(above * -L[:, None], below * -L[:, None])
+    return m, torch.minimum(m * below, m * above).sum(1)
+
+
+class Prover:
+    """Labels and radii from one set of float64 charts, for rows and changes inside any `box`."""
+
+    def __init__(self, charts: Charts, box: Tensor | None = None) -> None:
+        self.charts, self.box = charts, box
         k, d = charts.tangents.shape[1:]
         self._extent = float((charts.centres.norm(dim=1) + charts.half_widths.norm(dim=1)).max())
         # Bounds, as a share of (|x| + extent)^2, the error in any gap computed for a point inside
@@ -141,16 +153,24 @@ class Prover:
         """
         charts = self.charts
         radius = torch.zeros_like(slack)
-        live, change = torch.arange(len(x), device=x.device), None
-        for _ in range(_ANCHORS + 1):
+        live, change, L = torch.arange(len(x), device=x.device), None, None
+        for _ in range(1 + (_ANCHORS if self.box is None else _ANCHORS_IN_BOX)):
             anchor = x if change is None else x + change
             g, v = gap(charts.locate(torch.cat([own, rival]), torch.cat([anchor, anchor]))[0])
+            slope = v
             if change is not None:
                 # Rewrite the bound about the anchor as one about the row.
                 slide = charts.along(rival, change)
                 g = g - 2 * vecdot(v, change) - vecdot(slide, slide)
                 v = v + charts.combine(rival, slide)
-            found, change = bound(charts, rival, g - slack, v if movable is None else v * movable)
+            if self.box is not None:
+                L = (2 * vecdot(v, v) / g.clamp(min=slack)).clamp_(min=1) if L is None else L
+                m, least = blocked(slope, L, self.box[0] - x, self.box[1] - x)
+                m = m if movable is None else m * movable  # which leaves `least` on the safe side
+                g, v = g + 2 * least, v - m
+            found, change, L = bound(
+                charts, rival, g - slack, v if movable is None else v * movable
+            )
             if movable is not None:
                 change *= movable
             last = radius[live]
@@ -159,9 +179,9 @@ class Prover:
             if not len(keep):
                 break
             if len(keep) < len(live):
-                live, x, own, rival, slack, enough, change = (
+                live, x, own, rival, slack, enough, change, L = (
                     part.index_select(0, keep)
-                    for part in (live, x, own, rival, slack, enough, change)
+                    for part in (live, x, own, rival, slack, enough, change, L)
                 )
                 movable = None if movable is None else movable[keep]
         return radius

@@ -44,7 +44,8 @@ def cover(
         members = (y == label).nonzero()[:, 0]
         order = torch.randperm(len(members), generator=generator, device=x.device)
         rows = x[members[order[: max(count * _ROWS_PER_CHART, 2000)]]]
-        classes.append(_Cells(rows, label, _spread_seeds(rows, count, generator), rows))
+        seeds = _spread_seeds(rows, count, generator)
+        classes.append(_Cells(rows, label, seeds, rows, dimension or MAX_DIMENSION))
     if dimension is None:
         found = torch.tensor([cells.dimension() for cells in classes], device=x.device)
         dimension = int(found.repeat_interleave(counts).median())
@@ -70,9 +71,9 @@ def _cell_means(values: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _Cells:
-    """One class's rows, grouped by k-means on `guide`, with each group's principal directions."""
+    """One class's rows, grouped by k-means on `guide`, with each group's `most` leading axes."""
 
-    def __init__(self, rows: Tensor, label: int, seeds: Tensor, guide: Tensor) -> None:
+    def __init__(self, rows: Tensor, label: int, seeds: Tensor, guide: Tensor, most: int) -> None:
         self.rows, self.label = rows, label
         for _ in range(8):
             seeds, cell = _cell_means(guide, torch.cdist(guide, seeds).min(1).indices)
@@ -80,15 +81,17 @@ class _Cells:
         self.size = min(len(rows), _NEIGHBOURHOOD * math.ceil(len(rows) / len(seeds)))
         near = rows[torch.cdist(self.centres, rows).topk(self.size, largest=False).indices]
         self.middles = near.mean(1)
-        _, self.spreads, self.axes = torch.linalg.svd(
-            near - self.middles[:, None], full_matrices=False
-        )
+        near -= self.middles[:, None]
+        # The smaller of the two Gram matrices gives what an SVD would, several times sooner.
+        is_wide = rows.shape[1] > self.size
+        variances, vectors = torch.linalg.eigh(near @ near.mT if is_wide else near.mT @ near)
+        self.variances, axes = variances.flip(1).clamp(min=0), vectors.flip(2)[:, :, :most]
+        self.axes = near.mT @ axes if is_wide else axes
 
     def dimension(self) -> int:
         """Count the directions above both the mean variance and the noise in the later ones."""
         d = int((self.rows != self.rows[0]).any(0).sum())
-        variance = self.spreads.square()
-        variance = (variance / variance.sum(1, keepdim=True)).nan_to_num().mean(0)
+        variance = (self.variances / self.variances.sum(1, keepdim=True)).nan_to_num().mean(0)
         variance = variance[: max(d - 1, 0)][:MAX_DIMENSION]
         rank = torch.arange(1, len(variance) + 1, device=variance.device)
         # Marchenko-Pastur: how far above its mean the top variance of pure noise reaches.
@@ -97,32 +100,31 @@ class _Cells:
         return int(clear[-1]) if len(clear) else 1
 
     def _tangents(self, k: int) -> Tensor:
-        if k <= self.axes.shape[1]:
-            return self.axes[:, :k]
-        # Too few rows to span k directions: any orthonormal completion will do.
-        padded = torch.nn.functional.pad(self.axes, (0, 0, 0, k - self.axes.shape[1]))
-        return torch.linalg.qr(padded.mT).Q.mT
+        axes = self.axes[:, :, :k]
+        # Where the rows are too few to span k directions, any orthonormal completion will do.
+        padded = torch.nn.functional.pad(axes, (0, k - axes.shape[2]))
+        return torch.linalg.qr(padded).Q.mT
 
-    def _unbounded(self, centres: Tensor, k: int) -> Charts:
-        widths = centres.new_full((len(centres), k), math.inf)
-        labels = self.cell.new_full((len(centres),), self.label)
-        return Charts(centres, self._tangents(k).contiguous(), widths, labels)
+    def _planes(self, k: int) -> Charts:
+        widths = self.middles.new_full((len(self.middles), k), math.inf)
+        labels = self.cell.new_full((len(self.middles),), self.label)
+        return Charts(self.middles, self._tangents(k).contiguous(), widths, labels)
 
     def sliced(self, k: int) -> _Cells:
         """Regroup on flattened rows, so that cells cut across the noise and do not tile it."""
-        residual, _, _ = self._unbounded(self.middles, k).locate(self.cell, self.rows)
+        residual, _, _ = self._planes(k).locate(self.cell, self.rows)
         flattened = self.rows - residual
-        return _Cells(self.rows, self.label, _cell_means(flattened, self.cell)[0], flattened)
+        return _Cells(self.rows, self.label, _cell_means(flattened, self.cell)[0], flattened, k)
 
     def charts(self, k: int) -> Charts:
         """Give each cell a chart that is as wide as its rows."""
-        residual, t, _ = self._unbounded(self.centres, k).locate(self.cell, self.rows)
+        planes = self._planes(k)
+        residual, t, _ = replace(planes, centres=self.centres).locate(self.cell, self.rows)
         half_widths = _HALF_WIDTH * _cell_means(t.square(), self.cell)[0].sqrt()
         # A centre that sticks out by chance would catch its neighbours' rows, so move it towards
         # the plane of its neighbourhood, by no more than its own standard error.
         scatter = _cell_means(residual.square(), self.cell)[0].sum(1)
         error = (scatter / self.cell.bincount()).sqrt()
-        planes = self._unbounded(self.middles, k)
         offset, _, _ = planes.locate(self.cell.unique(), self.centres)
         share = (error / offset.norm(dim=1)).nan_to_num().clamp(max=0.6)
         return replace(

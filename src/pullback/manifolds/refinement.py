@@ -3,10 +3,6 @@
 Lengths here are in units of epsilon. For a row with signed radius m, the loss is a smooth count
 of ``m < 1`` (not certified), plus a smaller one of ``m < 0`` (wrong), plus a slight slope that
 keeps hopeless rows from being forgotten.
-
-The gradient needs no autograd. The radius is the distance to a point z where the gap
-``d_j^2 - d_w^2`` is zero, so it changes as that gap does at z, divided by the gap's slope
-``2 |v|``. Only two charts a row take part: its own nearest, w, and its nearest rival, j.
 """
 
 from __future__ import annotations
@@ -14,18 +10,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from pullback.manifolds.certificate import bound, gap
 from pullback.manifolds.charts import Charts
+from pullback.manifolds.gradient import boundary, boundary_in_box, radius_gradient
+from pullback.manifolds.subspace import Subspace
 
 _RATES = 0.065, 0.015, 0.06  # for centres, tangents and the logarithms of half-widths
 _WIDE = 64  # columns, past which the rates and the noise shrink
+_IN_SUBSPACE = 0.25  # how far they shrink there
 _BATCH = 256
 _BLEND = 0.7  # the furthest that a row moves towards a neighbour
 _NOISE = 0.13  # added to each coordinate
@@ -41,40 +37,6 @@ def pull(m: Tensor, slope: Tensor | float) -> Tensor:
     return certified + 1.7 * right * (1 - right)
 
 
-def radius_gradient(
-    charts: Charts,
-    x: Tensor,
-    pair: Tensor,
-    weigh: Callable[[Tensor], Tensor],
-    movable: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Sum ``weigh(m) dm`` over rows, for the centres, tangents and log half-widths.
-
-    `pair` holds each row's own chart, and then each row's rival.
-    """
-    g, v = gap(charts.locate(pair, torch.cat([x, x]))[0])
-    m, change = bound(charts, pair[len(x) :], g, v if movable is None else v * movable, rounds=1)
-    z = x + (change if movable is None else change * movable)
-    residual, t, s = charts.locate(pair, torch.cat([z, z]))
-    g, v = gap(residual)
-    steepness = (v if movable is None else v * movable).norm(dim=1).clamp_(min=0.05)
-    m += (g / (2 * steepness)).clamp_(-0.3, 0.3)  # a Newton step towards the exact radius
-    weight = weigh(m) / steepness
-    weight = torch.cat([weight, -weight])[:, None]
-
-    # Sum by chart with weighted look-ups: no outer products, and a fixed order on a GPU too.
-    sorted_pair, order = pair.sort(stable=True)
-    starts = torch.searchsorted(sorted_pair, torch.arange(len(charts), device=x.device))
-    k = charts.dimension
-    factors = torch.cat([weight, weight * t], 1).index_select(0, order).T.flatten()
-    all_starts = (starts + len(pair) * torch.arange(k + 1, device=x.device)[:, None]).flatten()
-    sums = embedding_bag(
-        order.repeat(k + 1), residual, all_starts, mode="sum", per_sample_weights=factors
-    ).view(k + 1, len(charts), -1)
-    widths = embedding_bag(order, (s - t) * t * weight, starts, mode="sum") if k else s[:1]
-    return sums[0], sums[1:].transpose(0, 1), widths.expand(len(charts), k)
-
-
 class Recipe(NamedTuple):
     """The budget, and a level of protection for each class.
 
@@ -86,15 +48,23 @@ class Recipe(NamedTuple):
     protection: Tensor
 
 
+class Setting(NamedTuple):
+    """How rows vary, the box that they are clipped to, and the subspace that the charts keep to."""
+
+    augment: Callable[[Tensor], Tensor] | None
+    box: Tensor | None
+    span: Subspace
+
+
 @dataclass(frozen=True)
 class Rows:
-    """Training rows, varied by `augment`, or else by blending with neighbours of their class."""
+    """Training rows, varied by an augmentation, or else by blending with their neighbours."""
 
     x: Tensor
     y: Tensor
     movable: Tensor | None
     neighbours: Tensor
-    augment: Callable[[Tensor], Tensor] | None
+    setting: Setting
 
     @classmethod
     def link(
@@ -103,11 +73,11 @@ class Rows:
         y: Tensor,
         movable: Tensor | None,
         cell: Tensor,
-        augment: Callable[[Tensor], Tensor] | None,
+        setting: Setting,
     ) -> Rows:
         """Find neighbours among the rows of nearby cells, which keeps the cost linear."""
-        if augment is not None:  # it takes the place of blending
-            return cls(x, y, movable, y.new_empty(len(y), 0), augment)
+        if setting.augment is not None:  # it takes the place of blending
+            return cls(x, y, movable, y.new_empty(len(y), 0), setting)
         neighbours = y.new_empty(len(y), _NEIGHBOURS)
         order = cell.argsort(stable=True)
         for label in y.unique():
@@ -117,7 +87,7 @@ class Rows:
                 count = min(_NEIGHBOURS, math.ceil(len(group) / 8))
                 near = torch.cdist(x[group], x[group]).topk(count, largest=False).indices
                 neighbours[group] = group[near[:, torch.arange(_NEIGHBOURS) % count]]
-        return cls(x, y, movable, neighbours, augment)
+        return cls(x, y, movable, neighbours, setting)
 
 
 def refine(
@@ -132,11 +102,13 @@ def refine(
     device, epsilon, protected = rows.x.device, recipe.epsilon, recipe.protection > 0
     # float32 resolves squared distances near epsilon only while the rows are not too spread out.
     dtype = torch.float32 if rows.x.norm(dim=1).max() < 300 * epsilon else torch.float64
-    x = (rows.x / epsilon).to(dtype)
+    augment, box, span = rows.setting
+    x, charts, quick_span = (rows.x / epsilon).to(dtype), span.lowered(charts), span.to(dtype)
+    box = None if box is None else (box / epsilon).to(dtype)
     centres, tangents = (charts.centres / epsilon).to(dtype), charts.tangents.to(dtype, copy=True)
     log_widths = (charts.half_widths / epsilon).clamp(min=0.05).log().to(dtype)
     # Adam moves every coordinate alike, so in wide rows each must move less.
-    narrow = min(1, math.sqrt(_WIDE / x.shape[1]))
+    narrow = min(1, math.sqrt(_WIDE / x.shape[1])) if span.basis is None else _IN_SUBSPACE
     rates = _RATES[0] * narrow, _RATES[1] * narrow**2, _RATES[2]
     optimiser = _Adam([centres, tangents, log_widths], rates)
 
@@ -145,35 +117,39 @@ def refine(
     slopes = torch.where(protected, _PROTECTED_SLOPE, _SLOPE).to(dtype)
     is_own = charts.labels == torch.arange(len(protected), device=device)[:, None]
     barriers = torch.stack([~is_own, is_own]).to(dtype) * 1e30
-    batch = min(_BATCH * (1 if rows.augment is None else 2), 2 * len(x))
+    batch = min(_BATCH * (1 if augment is None else 2), 2 * len(x))
     draws = torch.multinomial(odds[rows.y], steps * batch, True, generator=generator)
     # Drawing fresh noise would take a tenth of the step; a random window of a pool is as good.
-    pool = (
-        _NOISE
-        * narrow
-        * torch.randn(4096, x.shape[1], generator=generator, device=device, dtype=dtype)
-    )
+    pool = None
+    if span.basis is None:  # in pixels, noise only cost certified rows
+        pool = x.new_empty(4096, x.shape[1]).normal_(generator=generator).mul_(_NOISE * narrow)
     for step, index in enumerate(draws.view(steps, batch)):
         remaining = 1 - step / steps
         uniform = torch.rand(2 * batch + len(charts), generator=generator, device=device)
         points, y = x.index_select(0, index), rows.y[index]
-        if rows.augment is None:
+        if augment is None:
             partner = rows.neighbours[index, (uniform[:batch] * _NEIGHBOURS).long()]
             share = _BLEND * uniform[batch : 2 * batch, None]
             jitter = (x.index_select(0, partner) - points).mul_(share)
         else:
-            jitter = rows.augment(points * epsilon) / epsilon - points
-        jitter += pool[step * 977 % (len(pool) - batch) :][:batch]
+            jitter = augment(points * epsilon) / epsilon - points
+        if pool is not None:
+            jitter += pool[step * 977 % (len(pool) - batch) :][:batch]
         movable = None if rows.movable is None else rows.movable[index]
         points += jitter if movable is None else jitter * movable
+        if box is not None:
+            points.clamp_(*box)
 
         current = Charts(centres, tangents, log_widths.exp(), charts.labels)
-        distances = current.squared_distances(points)
+        distances = current.squared_distances(quick_span.lower(points))
         distances += 1e4 * (uniform[2 * batch :] < _DROPOUT * remaining)
         pair = barriers.index_select(1, y).add_(distances).min(2).indices.flatten()
-        along_c, along_u, along_h = radius_gradient(
-            current, points, pair, partial(pull, slope=slopes[y]), movable
-        )
+        if box is None:
+            found = boundary(current, points, pair, movable)
+        else:
+            found = boundary_in_box(current, points, pair, box, quick_span)
+        weight = pull(found.radius, slopes[y])
+        along_c, along_u, along_h = radius_gradient(current, pair, found, weight)
         # Keep only the part of the step that leaves the tangents orthonormal, then restore them.
         overlap = along_u @ tangents.mT
         along_u = torch.baddbmm(along_u, overlap + overlap.mT, tangents, alpha=-0.5)
@@ -190,12 +166,8 @@ def refine(
     moved = Charts(
         centres.double() * epsilon, exact, log_widths.double().exp() * epsilon, charts.labels
     )
-    return _in_use(moved, rows)
-
-
-def _in_use(charts: Charts, rows: Rows) -> Charts:
-    """Drop the charts that are no row's nearest of its class: they only cut others' radii."""
-    return charts[charts.nearest_of_class(rows.x, rows.y).unique()]
+    # A chart that is no row's nearest of its class only cuts other charts' radii.
+    return span.lifted(moved[moved.nearest_of_class(span.lower(rows.x), rows.y).unique()])
 
 
 class _Adam:

@@ -23,8 +23,8 @@ class AdversarialMixMatch(Mixer):
 
     Unlabelled rows get the model's sharpened mean guess. All rows are then mixed, with
     :math:`\gamma \ge 1/2`. :math:`L_x` is the cross entropy of the labelled rows' mixtures, and
-    :math:`L_u` the mean squared error of the others' probabilities. `paper` gives the paper's attack,
-    and ``n_iters=0`` is plain MixMatch (arXiv:1905.02249).
+    :math:`L_u` the mean squared error of the others' probabilities. `paper` gives the paper's
+    attack, and ``n_iters=0`` is plain MixMatch (arXiv:1905.02249).
 
     Parameters
     ----------
