@@ -68,7 +68,7 @@ class Table:
 
 
 def read(path):
-    return Labelled.read(path, Reader(target="last"))
+    return Labelled.read(path, Reader(target="last", part="train"))
 
 
 def timed(function, *args, repeats=1, **kwargs):

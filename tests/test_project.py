@@ -13,11 +13,13 @@ import pullback as pb
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    ["extras"],
+    ["cluster"],
     ["data"],
     ["topology"],
     ["manifolds", "training"],
     ["defense", "embedding"],
-    ["evaluation"],
+    ["evaluation", "deployment"],
     ["experiments", "report"],
     ["cli"],
 ]

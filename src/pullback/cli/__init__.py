@@ -1,8 +1,11 @@
 """The ``pullback`` command. Each subcommand imports what it needs when it runs."""
 
 import os
+import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 from rich.console import Console
@@ -16,7 +19,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, and so users' rows
 )
-for command in (harden.demo, harden.harden, predict.predict, evaluate.evaluate, topology.audit):
+for command in (
+    harden.demo,
+    harden.harden,
+    predict.predict,
+    evaluate.evaluate,
+    predict.export,
+    topology.audit,
+):
     app.command()(command)
 reproduce = typer.Typer(help="Rerun the two papers' experiments.", no_args_is_help=True)
 reproduce.command("topology")(topology.reproduce)
@@ -24,14 +34,24 @@ learning.register(app, reproduce)
 app.add_typer(reproduce, name="reproduce")
 
 
+@contextmanager
+def _tidy_when_terminated() -> Iterator[None]:
+    """Unwind on a job scheduler's SIGTERM as on Ctrl-C, so that no draft of an output stays."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run the command, and turn bad input into one line and a non-zero exit."""
     errors = Console(stderr=True)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _tidy_when_terminated():
         warnings.showwarning = lambda message, *_, **__: say(errors, f"warning: {message}")
         try:
             app(arguments, prog_name="pullback")
-        except (ValueError, OSError, FloatingPointError) as error:
+        except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
             if isinstance(error, OSError) and error.filename:
                 say(errors, f"error: {os.fsdecode(error.filename)}: {error.strerror}")
             else:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import Decimal, Device, Scale, Seed, check_output, progress_bar
+from pullback.cli.shared import FORMATS, Decimal, Device, Scale, Seed, check_output, progress_bar
 from pullback.report.terminal import say
 
 Loss = Literal["mds", "eigenmaps", "contrastive", "smooth-contrastive", "lle"]
 
 
 def embed(
-    table: Annotated[Path, typer.Argument(help="Rows to learn from: CSV, TSV, Parquet or xlsx.")],
+    table: Annotated[Path, typer.Argument(help=f"Rows to learn from: {FORMATS}.")],
     out: Annotated[Path, typer.Option(help="Where to write the coordinates, as CSV.")],
     plot: Annotated[Path | None, typer.Option(help="Where to draw them: PNG, SVG or PDF.")] = None,
     rows: Annotated[Path | None, typer.Option(help="Rows to embed in place of TABLE's.")] = None,
@@ -49,6 +50,7 @@ def embed(
     import numpy as np
     import pandas as pd
 
+    from pullback.data.arrays import holds_arrays
     from pullback.data.atomic import replacing
     from pullback.data.codec import Codec
     from pullback.data.files import Reader, about, find_column, inert
@@ -58,10 +60,21 @@ def embed(
     from pullback.report.embedding import scatter
     from pullback.report.plots import save
 
+    def read(path: Path, reader: Reader) -> tuple[Any, Any]:
+        """Return the rows, and the target's values if the file has them."""
+        if holds_arrays(path):
+            stack = replace(reader, target=target).stack(path, bool(target) and path == table)
+            return stack.rows(), None if stack.y is None else pd.Series(stack.y, name=target)
+        frame = reader.read(path)
+        assert isinstance(frame, pd.DataFrame)
+        if target is None or (path != table and getattr(colours, "name", None) not in frame):
+            return frame, None
+        return frame, frame[find_column(target, frame.columns) if path == table else colours.name]
+
     with about(table):
-        frame = Reader(decimal=decimal).read(table)
-        label = None if target is None else find_column(target, frame.columns)
-        left_out = [*(drop or ()), *([] if label is None else [label])]
+        frame, colours = read(table, Reader(decimal=decimal, part="train"))
+        is_column = colours is not None and isinstance(frame, pd.DataFrame)
+        left_out = [*(drop or ()), *([colours.name] if is_column else [])]
         used = Labelled(frame, np.zeros(len(frame))).features(left_out, keep or ())
         schema = Schema.infer(used.X)
         cells = schema.cells(used.X)
@@ -69,7 +82,7 @@ def embed(
     known = new = codec.encode(cells)
     if rows is not None:
         with about(rows):
-            frame = Reader(decimal=decimal, schema=schema).read(rows)
+            frame, colours = read(rows, Reader(decimal=decimal).matching(codec))
             new = codec.encode(schema.cells(frame))
     console = Console(stderr=True)
     for note in used.notes:
@@ -81,9 +94,8 @@ def embed(
         model.set_params(device=device, random_state=seed).fit(known.vectors, progress=progress)
     points = model.transform(new.vectors)
     result = pd.DataFrame(points, columns=[f"x{i + 1}" for i in range(dimensions)])
-    colours = frame[label].reset_index(drop=True) if label in frame.columns else None
     if colours is not None:
-        result.insert(dimensions, inert(label), colours.map(inert), allow_duplicates=True)
+        result.insert(dimensions, inert(colours.name), colours.map(inert), allow_duplicates=True)
     with replacing(out) as file:
         result.to_csv(file, index=False, lineterminator="\n")
     if plot is not None:

@@ -14,8 +14,10 @@ from pullback.cli.shared import (
     Decimal,
     Device,
     Model,
+    Scheduler,
     Seed,
     Target,
+    Trust,
     check_output,
     load_model,
     progress_bar,
@@ -94,17 +96,12 @@ def read_rules(path: Path | None) -> Rules | None:
         return Rules.read(path)
 
 
-def _is_skops(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
-
-
 def evaluate(
     subject: Annotated[
-        Path, typer.Argument(help="A saved defence, or a classifier saved with skops.")
+        Path, typer.Argument(help="A saved defence, or a classifier as --model takes it.")
     ],
     rows: Annotated[Path, typer.Argument(help="Labelled test rows.")],
-    target: Target,
+    target: Target = None,
     epsilon: Annotated[
         float | None, typer.Option(min=0, help="The budget. By default a defence's own.")
     ] = None,
@@ -118,8 +115,10 @@ def evaluate(
     json_path: Json = None,
     min_robust_accuracy: Minimum = None,
     model: Model = None,
+    trust: Trust = False,
     decimal: Decimal = None,
     device: Device = None,
+    scheduler: Scheduler = None,
     seed: Seed = 0,
 ) -> None:
     """Attack a defence or a bare model, and show what is left."""
@@ -127,16 +126,21 @@ def evaluate(
     outputs.check(subject, rows, rules, model, units_of)
     from pullback.data.files import Reader, about
     from pullback.data.labelled import Labelled
+    from pullback.data.models import model_format
     from pullback.defense import load
     from pullback.evaluation.contest import Attacked
 
-    is_bare = _is_skops(subject)
-    fitted = load_model(subject) if is_bare else load(subject, load_model(model), device)
+    with about(subject):
+        is_bare = model_format(subject) is not None
+    estimator, reader = load_model(model, trust), Reader(target, decimal=decimal)
+    fitted = load_model(subject, trust) if is_bare else load(subject, estimator, device)
     options: dict[str, Any] = {"epsilon": epsilon, "norm": norm, "rules": read_rules(rules)}
-    schema = None if is_bare else fitted.guard_.codec.schema
+    options["scheduler"] = scheduler
+    if not is_bare:
+        reader = reader.matching(fitted.guard_.codec)
     if units_of is not None:
-        donor = load(units_of, load_model(model))
-        schema = donor.guard_.codec.schema
+        donor = load(units_of, estimator)
+        reader = reader.matching(donor.guard_.codec)
         options |= {
             "scale": donor.scale_,
             "epsilon": donor.epsilon_ if epsilon is None else epsilon,
@@ -144,10 +148,10 @@ def evaluate(
     if is_bare and options["epsilon"] is None:
         raise ValueError(f"{subject}: a bare model has no budget; pass --epsilon or --units-of.")
     with about(rows), progress_bar("Attacking") as progress:
-        test = Labelled.read(rows, Reader(target, decimal=decimal, schema=schema))
+        test = Labelled.read(rows, reader)
         if is_bare:
-            names = getattr(fitted, "feature_names_in_", None) if schema is None else schema.names
-            test = test.features(only=names)
+            names = getattr(fitted, "feature_names_in_", None)
+            test = test.features(only=names if reader.schema is None else reader.schema.names)
         name = "Bare model" if is_bare else "Defence"
         contest = [Attacked.run(name, fitted, test, attack_rows, seed, progress, **options)]
     for note in test.notes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,12 +11,14 @@ from rich.console import Console
 
 from pullback.cli.evaluate import AttackRows, Json, Minimum, Outputs, Report, RulesFile, read_rules
 from pullback.cli.shared import (
+    FORMATS,
     Decimal,
     Device,
     Model,
     Scale,
     Seed,
     Target,
+    Trust,
     check_output,
     load_model,
     progress_bar,
@@ -36,13 +37,15 @@ _ATTACK_ROWS = 200
 
 
 def harden(
-    train: Annotated[Path, typer.Argument(help="Labelled rows: CSV, TSV, Parquet or xlsx.")],
-    target: Target,
+    train: Annotated[Path, typer.Argument(help=f"Labelled rows: {FORMATS}.")],
     out: Annotated[Path, typer.Option(help="Where to save the defence.")],
+    target: Target = None,
     test: Annotated[
-        Path | None, typer.Option(help="Rows to score. By default a quarter of TRAIN is held out.")
+        Path | None,
+        typer.Option(help="Rows to score. By default TRAIN's test part, or a quarter of it."),
     ] = None,
     model: Model = None,
+    trust: Trust = False,
     epsilon: Annotated[
         float | None, typer.Option(help="The L2 budget. By default it is chosen from the data.")
     ] = None,
@@ -56,6 +59,9 @@ def harden(
         list[str] | None, typer.Option(help="A column to use although it looks like an identifier.")
     ] = None,
     text: Annotated[list[str] | None, typer.Option(help="A column to read as categories.")] = None,
+    size: Annotated[
+        int | None, typer.Option(min=1, help="Scale a folder's images to this square.")
+    ] = None,
     rules: RulesFile = None,
     attack_rows: AttackRows = _ATTACK_ROWS,
     report: Report = None,
@@ -69,29 +75,34 @@ def harden(
     check_output(out, train, test, model, rules)
     outputs = Outputs(report, json_path, min_robust_accuracy)
     outputs.check(out, train, test, model, rules)
+    from pullback.data.arrays import has_test_part
     from pullback.data.files import Reader, about
     from pullback.data.labelled import Labelled
     from pullback.data.schema import Schema
     from pullback.defense import Defense
 
-    estimator, limits = load_model(model), read_rules(rules)
+    estimator, limits = load_model(model, trust), read_rules(rules)
     budget = "auto" if epsilon is None else epsilon
     units = None if scale == "none" else scale
     defense = Defense(estimator, None, budget, units, purify, false_alarm_rate, device, seed)
     defense.check_parameters()
-    reader = Reader(target, text or (), decimal)
+    reader = Reader(target, text or (), decimal, None, "train", size, raw_bytes=units is None)
     with about(train):
         rows = Labelled.read(train, reader)
         if hasattr(estimator, "classes_"):
             rows = rows.spelled_as(estimator.classes_.tolist())
         rows = rows.features(drop or (), keep or (), getattr(estimator, "feature_names_in_", None))
         schema = Schema.infer(rows.X)
-        if test is None:
+        if test is None and has_test_part(train):
+            test = train
+        elif test is None:
             rows, test_rows = rows.split(_TEST_SHARE, seed)
             rows.notes.append(f"Held out {len(test_rows.y):,} rows for testing.")
     if test is not None:
         with about(test):
-            test_rows = Labelled.read(test, replace(reader, target=rows.target, schema=schema))
+            raw_bytes = len(schema.shape) > 1 and bool(rows.X.max() > 1)
+            reader = Reader(rows.target, decimal=decimal, schema=schema, raw_bytes=raw_bytes)
+            test_rows = Labelled.read(test, reader)
             schema.cells(test_rows.X)  # so that a bad test file fails before the fit
     if limits is not None:
         with about(f"{rules} on {test or train}"):

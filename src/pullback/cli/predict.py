@@ -1,4 +1,4 @@
-"""``pullback predict``."""
+"""``pullback predict`` and ``pullback export``."""
 
 from __future__ import annotations
 
@@ -8,43 +8,53 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import Decimal, Device, Model, check_output, load_model, progress_bar
+from pullback.cli.shared import (
+    FORMATS,
+    Decimal,
+    Device,
+    Model,
+    Scheduler,
+    Trust,
+    check_output,
+    load_model,
+    progress_bar,
+)
 from pullback.report.terminal import say
+
+Saved = Annotated[Path, typer.Argument(help="A saved defence.")]
 
 
 def predict(
-    defense: Annotated[Path, typer.Argument(help="A saved defence.")],
-    rows: Annotated[Path, typer.Argument(help="Rows to label: CSV, TSV, Parquet or xlsx.")],
+    defense: Saved,
+    rows: Annotated[Path, typer.Argument(help=f"Rows to label: {FORMATS}.")],
     out: Annotated[Path, typer.Option(help="Where to write the CSV.")],
     model: Model = None,
+    trust: Trust = False,
     decimal: Decimal = None,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Write the label, radius, flag and distance of each row."""
     check_output(out, defense, rows, model)
-    import pandas as pd
-
-    from pullback.data.atomic import replacing
-    from pullback.data.files import Reader, about, inert
     from pullback.defense import load
+    from pullback.deployment.scoring import score
 
-    fitted = load(defense, load_model(model), device)
-    reader = Reader(decimal=decimal, schema=fitted.guard_.codec.schema)
-    labels = {label: inert(label) for label in fitted.classes_.tolist()}
-    done = flagged = 0
-    with replacing(out) as file, progress_bar("Certifying", total=None) as progress:
-        file.write(b"label,radius,flagged,distance\n")
-        with about(rows):
-            for block in reader.blocks(rows):
-                result = fitted.certify(block)
-                columns = (
-                    pd.Series(result.label).map(labels),
-                    result.radius,
-                    result.flagged,
-                    result.distance,
-                )
-                frame = pd.DataFrame(dict(enumerate(columns)))
-                frame.to_csv(file, header=False, index=False, lineterminator="\n")
-                done, flagged = done + len(block), flagged + int(result.flagged.sum())
-                progress(done)
-    say(Console(stderr=True), f"Wrote {done:,} rows to {out}; {flagged:,} are flagged.")
+    fitted = load(defense, load_model(model, trust), device)
+    with progress_bar("Certifying", total=None, unit="rows") as progress:
+        notes = score(fitted, rows, out, decimal, scheduler, progress)
+    for note in notes:
+        say(Console(stderr=True), note)
+
+
+def export(
+    defense: Saved, out: Annotated[Path, typer.Option(help="Where to write the .onnx file.")]
+) -> None:
+    """Write a defence as one ONNX graph, from raw columns to label, radius and flag."""
+    check_output(out, defense)
+    from pullback.defense import load
+    from pullback.defense.storage import estimator_name
+    from pullback.deployment import onnx
+
+    onnx.refuse_estimator(estimator_name(defense))  # before load asks for one that it lacks
+    onnx.export(load(defense), out)
+    say(Console(stderr=True), f"Wrote {out}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,26 +10,54 @@ from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TextColumn
 
+from pullback.report.terminal import say
+
+FORMATS = "CSV, TSV, Parquet, xlsx, .npz or a folder of images"
 Decimal = Annotated[
     Literal[".", ","] | None,
     typer.Option(help="The decimal mark, for a file that leaves it in doubt."),
 ]
-Target = Annotated[str, typer.Option(help="The label column: a name, a position, or 'last'.")]
+Target = Annotated[
+    str | None, typer.Option(help="A table's label column: a name, a position, or 'last'.")
+]
 Scale = Annotated[Literal["auto", "standard", "none"], typer.Option(help="The units of distance.")]
-Model = Annotated[Path | None, typer.Option(help="A fitted classifier, saved with skops.")]
+Model = Annotated[
+    Path | None, typer.Option(help="A fitted classifier: skops, ONNX, XGBoost or LightGBM.")
+]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Load a pickle, joblib or torch model, which can run code.")
+]
+Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda.")]
 
 
 @contextmanager
-def progress_bar(title: str, total: float | None = 1) -> Iterator[Callable[[float], None]]:
-    """Yield a function that reports how much of `total` is done, on standard error."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+def progress_bar(
+    title: str, total: float | None = 1, unit: str = ""
+) -> Iterator[Callable[..., None]]:
+    """Yield a function that reports how much is done, and any new total, on standard error.
+
+    A log gets no bar. With a `unit` to count in, it gets a line every ten seconds.
+    """
+    console, last = Console(stderr=True), time.monotonic()
+    count = [TextColumn(f"{{task.completed:,.0f}} {unit}")] if unit else []
+    columns = *Progress.get_default_columns(), *count
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task(title, total=total)
-        yield lambda done: bar.update(task, completed=done)
+
+        def report(done: float, total: float | None = None) -> None:
+            nonlocal last
+            bar.update(task, completed=done, total=total)
+            if unit and not console.is_terminal and time.monotonic() > last + 10:
+                last = time.monotonic()
+                say(console, f"{title}: {done:,}{f' of {total:,}' if total else ''} {unit}")
+
+        yield report
 
 
 def check_output(out: Path, *inputs: Path | None) -> None:
@@ -45,15 +74,12 @@ def check_output(out: Path, *inputs: Path | None) -> None:
             )
 
 
-def load_model(path: Path | None) -> Any:
+def load_model(path: Path | None, trust: bool) -> Any:
     """Read the classifier given as ``--model``."""
     if path is None:
         return None
-    from pullback.data import estimators
     from pullback.data.files import about
+    from pullback.data.models import read_model
 
     with about(path):
-        model = estimators.loads(path.read_bytes())
-        if not hasattr(model, "predict"):
-            raise ValueError(f"holds a {type(model).__name__}, not a classifier.")
-    return model
+        return read_model(path, trust)

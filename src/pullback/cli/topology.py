@@ -14,6 +14,7 @@ from pullback.cli.shared import (
     Scale,
     Seed,
     Target,
+    Trust,
     check_output,
     load_model,
     progress_bar,
@@ -23,7 +24,7 @@ from pullback.report import terminal
 
 def audit(
     data: Annotated[Path, typer.Argument(help="Labelled rows.")],
-    target: Target,
+    target: Target = None,
     samples: Annotated[Path | None, typer.Option(help="Rows from any generator.")] = None,
     defense: Annotated[
         Path | None, typer.Option(help="A saved defence, to audit its manifold.")
@@ -33,6 +34,7 @@ def audit(
     ] = None,
     scale: Scale = "auto",
     model: Model = None,
+    trust: Trust = False,
     decimal: Decimal = None,
 ) -> None:
     """Compare the topology of data with generated rows, or with a defence's manifold."""
@@ -47,21 +49,19 @@ def audit(
     from pullback.data.schema import Schema
     from pullback.defense import load
 
-    console = Console()
+    console, reader = Console(), Reader(target, decimal=decimal, part="train")
     if defense is not None:
-        fitted = load(defense, load_model(model))
+        fitted = load(defense, load_model(model, trust))
         with about(data):
-            rows = Labelled.read(
-                data, Reader(target, decimal=decimal, schema=fitted.guard_.codec.schema)
-            )
+            rows = Labelled.read(data, reader.matching(fitted.guard_.codec))
             result = topology.audit(rows.X, rows.y, fitted)
     elif samples is not None:
         with about(data):
-            rows = Labelled.read(data, Reader(target, decimal=decimal)).features()
+            rows = Labelled.read(data, reader).features()
             schema = Schema.infer(rows.X)
             codec = Codec.fit(schema, schema.cells(rows.X), None if scale == "none" else scale)
         with about(samples):
-            generated = codec.vectors(Reader(decimal=decimal, schema=schema).read(samples))
+            generated = codec.vectors(Reader(decimal=decimal).matching(codec).read(samples))
             result = topology.audit(codec.vectors(rows.X), rows.y, generated)
     for note in rows.notes:
         terminal.say(console, note)

@@ -15,7 +15,7 @@ from pullback.data.schema import UNSEEN, Schema, as_rows
 
 MAX_VECTOR_WIDTH = 50_000
 _MAX_LEVELS = 12  # a column with so few values takes no others
-_LARGEST = 1e100  # squares of anything larger could overflow
+LARGEST = 1e100  # squares of anything larger could overflow
 
 
 class Encoded(NamedTuple):
@@ -62,7 +62,7 @@ class Codec:
     @classmethod
     def fit(cls, schema: Schema, cells: Tensor, scale: Any) -> Codec:
         """Learn the units and the legal values from training cells."""
-        too_large = (cells.abs() > _LARGEST).any(0).nonzero()
+        too_large = (cells.abs() > LARGEST).any(0).nonzero()
         if len(too_large):
             name = schema.name(int(too_large[0]))
             raise ValueError(f"column {name!r} holds infinity or a value too large to measure.")
@@ -126,12 +126,12 @@ class Codec:
     def encode(self, cells: Tensor) -> Encoded:
         """Map cells shaped (n_rows, n_columns) to finite vectors."""
         # One cheap test settles the usual case. NaN fails it too.
-        ordinary = not len(cells) or bool(cells.detach().abs().amax() <= _LARGEST)
+        ordinary = not len(cells) or bool(cells.detach().abs().amax() <= LARGEST)
         if ordinary and not self.schema.categories and not self._has_gaps:
             return Encoded(
                 self.scale.apply(cells), None, cells.new_zeros(len(cells), dtype=torch.bool)
             )
-        missing, present = cells.isnan(), cells.abs() <= _LARGEST
+        missing, present = cells.isnan(), cells.abs() <= LARGEST
         unreadable = (~present & ~(missing & self.gaps)).any(1) | missing.all(1)
         parts = [self.scale.apply(cells.where(present, self.usual))[:, self.schema.numeric]]
         for column, values in self.schema.categories.items():

@@ -1,4 +1,4 @@
-"""Read a table from any supported file, and write results as CSV."""
+"""Read rows from any supported file."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
-from pullback.data import layout, numbers
-from pullback.data.schema import MAX_COLUMNS, UNSEEN, Schema, positions
+from pullback.data import arrays, layout, numbers, parquet
+from pullback.data.codec import Codec
+from pullback.data.schema import MAX_COLUMNS, UNSEEN, Rows, Schema, positions
 
 _BLOCK_CELLS = 1 << 20
 
@@ -33,13 +33,15 @@ def about(path: Path | str) -> Iterator[None]:
         raise ValueError(f"{path}: is not UTF-8 text; save it as CSV UTF-8.") from None
     except (ValueError, TypeError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path}: {error}") from error
+    except MemoryError:
+        raise ValueError(f"{path}: needs more memory than there is.") from None
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror or error}") from error
 
 
 @dataclass(frozen=True)
 class Reader:
-    """How to read a table.
+    """How to read a file of rows.
 
     Attributes
     ----------
@@ -47,24 +49,41 @@ class Reader:
     text : other columns to read as categories, whatever they look like
     decimal : "." or ","; by default it is found from the file
     schema : the columns that a defence expects, and whether each holds numbers
+    part : "train" or "test", where an .npz file or a folder of images has both
+    side : the square to scale a folder's images to
+    raw_bytes : leave images of bytes as they are, and do not divide them by 255
     """
 
     target: str | None = None
     text: Sequence[str] = ()
     decimal: str | None = None
     schema: Schema | None = None
+    part: str = "test"
+    side: int | None = None
+    raw_bytes: bool = False
 
-    def read(self, path: Path) -> pd.DataFrame:
+    def matching(self, codec: Codec) -> Reader:
+        """Read rows as those were that `codec` was fitted to."""
+        return replace(self, schema=codec.schema, raw_bytes=bool(codec.high.max() > 1))
+
+    def stack(self, path: Path, labelled: bool = False) -> arrays.Stack:
+        """Open an .npz file or a folder of images."""
+        target = (self.target or "") if labelled else None
+        return arrays.Stack.open(path, self.part, target, self.schema, self.side, self.raw_bytes)
+
+    def read(self, path: Path) -> Rows:
         """Read a whole file."""
+        if arrays.holds_arrays(path):
+            return self.stack(path).rows()
         return pd.concat(self._blocks(path, whole=True), ignore_index=True)
 
     def blocks(self, path: Path) -> Iterator[pd.DataFrame]:
-        """Read a file in blocks of bounded size, at least one. This needs `schema`."""
+        """Read a table in blocks of bounded size, at least one. This needs `schema`."""
         return self._blocks(path, whole=False)
 
     def _blocks(self, path: Path, whole: bool) -> Iterator[pd.DataFrame]:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            yield from _parquet_blocks(path, whole)
+        if parquet.is_parquet(path):
+            yield from (block for piece in parquet.pieces(path) for block in piece.blocks())
             return
         decimal = self.decimal
         if path.suffix.lower() == ".xlsx":
@@ -169,15 +188,6 @@ def _text_blocks(rows: Iterator[layout.Line], names: list[str]) -> Iterator[pd.D
         yield text.set_axis([number for number, _ in block])
         if len(block) < size:
             return
-
-
-def _parquet_blocks(path: Path, whole: bool) -> Iterator[pd.DataFrame]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        if whole or not file.metadata.num_rows:
-            yield file.read().to_pandas()
-            return
-        for batch in file.iter_batches(max(_BLOCK_CELLS // len(file.schema_arrow), 1)):
-            yield batch.to_pandas()
 
 
 def inert(value: Any) -> Any:

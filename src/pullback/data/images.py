@@ -1,44 +1,21 @@
-"""Read labelled images from an .npz file, or from a folder with a subfolder for each class."""
+"""The training, unlabelled and test images of an .npz file or a folder, served in batches."""
 
 from __future__ import annotations
 
-import zipfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
+from pullback.data.arrays import open_npz
 from pullback.data.files import about
+from pullback.data.folders import ImageFiles, by_class, has_test_images, listing, part_of
 
 UNLABELLED = -1
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp"}
-_FORMATS = ("PNG", "JPEG", "BMP", "WEBP")  # Pillow hands some others to outside programs
-_LARGEST_SIDE = 224
 _IN_MEMORY = 1 << 30  # bytes; a larger folder is decoded batch by batch
-
-
-@dataclass(frozen=True)
-class ImageFiles:
-    """Files that index like a uint8 tensor shaped (n, channels, height, width)."""
-
-    paths: Sequence[Path]
-    mode: str
-    size: tuple[int, int]
-
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            decoded = list(pool.map(self._decode, rows.tolist()))
-        return torch.from_numpy(np.stack(decoded)).permute(0, 3, 1, 2)
-
-    def _decode(self, row: int) -> np.ndarray:
-        image = _open(self.paths[row]).convert(self.mode)
-        fitted = image if image.size == self.size else ImageOps.fit(image, self.size)
-        return np.atleast_3d(np.asarray(fitted))
 
 
 @dataclass(frozen=True)
@@ -136,10 +113,7 @@ def _shuffle(n: int, seed: int) -> Tensor:
 
 
 def _npz(path: Path) -> tuple[Tensor, np.ndarray, np.ndarray, int]:
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError("is neither an .npz file nor a folder of images.")
-    with np.load(path, allow_pickle=False) as file:
+    with open_npz(path) as file:
         arrays = {name.lower(): np.asarray(file[name]) for name in file.files}
     train = "x" if "x" in arrays else "x_train"
     if train not in arrays:
@@ -175,50 +149,15 @@ def _pixels(name: str, x: np.ndarray) -> Tensor:
     return pixels.permute(0, 3, 1, 2) if x.shape[3] < x.shape[1] else pixels
 
 
-def _open(path: Path) -> Image.Image:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            upright = ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} is not a readable image ({error}).") from None
-    if upright.mode.startswith("I"):  # Pillow's own conversion clips 16 bits, not scales them
-        return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    return upright
-
-
-def _listing(folder: Path) -> list[Path]:
-    """List the images in a folder and below it, through linked class folders too."""
-    found = []
-    for path in sorted(folder.glob("[!.]*")):
-        if path.is_dir():
-            found += _listing(path)
-        elif path.suffix.lower() in _SUFFIXES:
-            found.append(path)
-    return found
-
-
-def _by_class(folder: Path) -> tuple[list[Path], np.ndarray]:
-    paths = [path for path in _listing(folder) if path.parent != folder]
-    return paths, np.array([path.relative_to(folder).parts[0] for path in paths], dtype=str)
-
-
 def _folder(
     root: Path, side: int | None
 ) -> tuple[Tensor | ImageFiles, np.ndarray, np.ndarray, int]:
-    divided = (root / "train").is_dir()
-    paths, y = _by_class(root / "train" if divided else root)
-    if not paths:
-        raise ValueError("holds no PNG, JPEG, BMP or WebP images in a folder for each class.")
-    probes = [_open(path) for path in paths[:: max(len(paths) // 32, 1)]]
-    size = probes[0].size
-    if side or len({probe.size for probe in probes}) > 1 or max(size) > _LARGEST_SIDE:
-        side = side or min(int(np.median([min(probe.size) for probe in probes])), _LARGEST_SIDE)
-        size = side, side
-    grey = all(probe.mode in ("1", "L", "LA") for probe in probes)
+    paths, y = by_class(part_of(root, "train"))
     unlabelled, tests, y_test = [], list[Path](), y[:0]
-    if divided:
-        unlabelled = _listing(root / "unlabelled")
-        tests, y_test = _by_class(root / ("test" if (root / "test").is_dir() else "val"))
-    files = ImageFiles(paths + unlabelled + tests, "L" if grey else "RGB", size)
-    fits = len(files.paths) * size[0] * size[1] * len(files.mode) <= _IN_MEMORY
-    return files[torch.arange(len(files.paths))] if fits else files, y, y_test, len(unlabelled)
+    if (root / "train").is_dir():
+        unlabelled = listing(root / "unlabelled")
+    if has_test_images(root):
+        tests, y_test = by_class(part_of(root, "test"))
+    files = replace(ImageFiles.probe(paths, side), paths=paths + unlabelled + tests)
+    fits = len(files) * math.prod(files.shape) <= _IN_MEMORY
+    return files[torch.arange(len(files))] if fits else files, y, y_test, len(unlabelled)

@@ -1,4 +1,4 @@
-"""Turn a table that was read from a file into features and labels."""
+"""Turn what was read from a file into features and labels."""
 
 from __future__ import annotations
 
@@ -11,9 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pullback.data import arrays
 from pullback.data.files import Reader, find_column
 from pullback.data.numbers import parse
-from pullback.data.schema import UNSEEN, Rows, is_identifier, positions, take
+from pullback.data.schema import (
+    UNSEEN,
+    Rows,
+    as_labels,
+    is_identifier,
+    model_columns,
+    positions,
+    take,
+)
 
 _INDEX_NAME = re.compile(r"(?i:unnamed: \d+|index|(.*[\W_])?id)|.*[a-z](Id|ID)")
 
@@ -30,17 +39,24 @@ class Labelled:
     @classmethod
     def read(cls, path: Path, reader: Reader) -> Labelled:
         """Read a file, split off the reader's target, and drop the rows that have no label."""
+        is_training = reader.part == "train"
+        if arrays.holds_arrays(path):
+            stack = reader.stack(path, labelled=True)
+            y = _labels(pd.Series(as_labels(stack.y), name="labels"), is_training)
+            return cls(stack.rows(), y, stack.notes, reader.target or "")
+        if not reader.target:
+            raise ValueError("is a table, so its label column must be named with --target.")
         table = reader.read(path)
-        name = find_column(reader.target or "last", table.columns)
+        assert isinstance(table, pd.DataFrame)
+        name = find_column(reader.target, table.columns)
         present = table[name].notna()
         if not present.any():
             raise ValueError(f"has no row with a label in column {name!r}.")
-        if reader.schema is None and table[name].nunique() == 1:
+        if is_training and table[name].nunique() == 1:
             raise ValueError(f"column {name!r} holds only one class; at least two are needed.")
         notes = [] if present.all() else [f"Left out {(~present).sum():,} rows with no label."]
-        return cls(
-            table[present].drop(columns=name), _labels(table[name][present]), notes, str(name)
-        )
+        y = _labels(table[name][present], is_training)
+        return cls(table[present].drop(columns=name), y, notes, str(name))
 
     def features(
         self, drop: Sequence[str] = (), keep: Sequence[str] = (), only: Sequence[str] | None = None
@@ -49,9 +65,17 @@ class Labelled:
 
         `only` holds the columns of a fitted model, which leave nothing to choose.
         """
-        assert isinstance(self.X, pd.DataFrame)
+        if not isinstance(self.X, pd.DataFrame):
+            if drop or keep:
+                raise ValueError("is no table, so it has no columns to drop or keep.")
+            return self
         if only is not None:
-            return replace(self, X=self.X[[find_column(name, self.X.columns) for name in only]])
+            at = model_columns(only, list(self.X.columns))
+            if UNSEEN in at:
+                raise ValueError(
+                    f"has no column {only[at.index(UNSEEN)]!r}, which the model takes."
+                )
+            return replace(self, X=self.X.iloc[:, at])
         X = self.X.drop(columns=[find_column(name, self.X.columns) for name in drop])
         kept = [find_column(name, X.columns) for name in keep]
         found = [name for name, column in X.items() if name not in kept and _names_rows(column)]
@@ -81,7 +105,7 @@ class Labelled:
         return replace(train, notes=self.notes, target=self.target), test
 
 
-def _labels(column: pd.Series) -> np.ndarray:
+def _labels(column: pd.Series, is_training: bool) -> np.ndarray:
     values = column.infer_objects()
     if not pd.api.types.is_numeric_dtype(values):
         values = values.astype(str)
@@ -95,7 +119,7 @@ def _labels(column: pd.Series) -> np.ndarray:
                 f"{values[values % 1 != 0].iloc[0]:g}; a classifier needs classes."
             )
         values = values.astype(int)
-    if len(values) >= 30 and values.nunique() > len(values) / 3:
+    if is_training and len(values) >= 30 and values.nunique() > len(values) / 3:
         raise ValueError(
             f"column {column.name!r} has {values.nunique():,} different values in "
             f"{len(values):,} rows, so it is continuous or an identifier, not a class."

@@ -7,6 +7,7 @@ position in the column's list, `UNSEEN` stands for any other, and NaN is a missi
 from __future__ import annotations
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -84,6 +85,20 @@ def positions(wanted: Sequence[Any], known: Sequence[Any]) -> list[int]:
     for position, value in enumerate(known):
         near[loose(value)] = UNSEEN if loose(value) in near else position
     return [exact.get(value, near.get(loose(value), UNSEEN)) for value in wanted]
+
+
+def model_columns(wanted: Sequence[Any], known: Sequence[Any]) -> list[int]:
+    """Find a model's columns, whose names LightGBM and ONNX converters write with underscores."""
+    found = positions(list(wanted), known)
+    if UNSEEN not in found:
+        return found
+    theirs, ours = (
+        [loose(re.sub(r"[\W_]", " ", str(n))) for n in names] for names in (wanted, known)
+    )
+    return [
+        ours.index(name) if at == UNSEEN and ours.count(name) == 1 else at
+        for at, name in zip(found, theirs, strict=True)
+    ]
 
 
 def is_identifier(column: pd.Series) -> bool:

@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from pullback.data.schema import UNSEEN, Rows, Schema, positions
+from pullback.data.schema import UNSEEN, Rows, Schema, model_columns, positions
 
 _MODES = threading.RLock()  # one thread must not restore training mode under another
 _TORCH_BATCH = 1024
@@ -67,7 +67,7 @@ class Classifier:
 
         The result has the given `classes`, and any more that the model knows.
         """
-        if not callable(model) and not hasattr(model, "predict"):
+        if not callable(model) and not _is_estimator(model):
             raise TypeError(
                 "estimator must be a scikit-learn classifier, a torch module or a function "
                 f"that returns scores, not {type(model).__name__}."
@@ -154,6 +154,10 @@ class Classifier:
         return logits.index_copy(1, self._index(known, like), scores)
 
 
+def _is_estimator(model: Any) -> bool:
+    return hasattr(model, "predict") or hasattr(model, "decision_function")
+
+
 def _merge(classes: np.ndarray, known: np.ndarray) -> np.ndarray:
     ours, theirs = classes.tolist(), known.tolist()
     if UNSEEN not in positions(theirs, ours):
@@ -173,11 +177,11 @@ def _input(model: Any, schema: Schema, cells: Tensor) -> Rows:
         like = next((part for part in tensors if part.is_floating_point()), None)
         return (cells.float() if like is None else cells.to(like)).reshape(-1, *schema.shape)
     rows = schema.rows(cells)
-    if not hasattr(model, "predict"):
+    if not _is_estimator(model):
         return rows
     names = getattr(model, "feature_names_in_", None)
     if isinstance(rows, pd.DataFrame) and names is not None:
-        found = positions(list(names), list(rows.columns))
+        found = model_columns(names, list(rows.columns))
         return rows if UNSEEN in found else rows.iloc[:, found].set_axis(names, axis=1)
     if isinstance(rows, pd.DataFrame):
         return (

@@ -13,6 +13,7 @@ import torch
 
 from pullback.data import archive
 from pullback.data.codec import Codec
+from pullback.data.portable import FORMATS, Portable
 from pullback.data.schema import Schema
 from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Guard
@@ -46,12 +47,16 @@ def save(
         "estimator": None,
     }
     if guard.classifier is not None:
-        from pullback.data import estimators  # skops imports all of scikit-learn
-
         model = guard.classifier.model
         name = getattr(model, "__name__", type(model).__name__)
         description["estimator"] = {"name": name, "output": guard.classifier.output}
-        data = estimators.dumps(model)
+        if isinstance(model, Portable):
+            data: bytes | None = model.data
+            description["estimator"]["format"] = model.format
+        else:
+            from pullback.data import estimators  # skops imports all of scikit-learn
+
+            data = estimators.dumps(model)
         if data is None:
             message = (
                 f"the estimator {name} cannot be stored safely, so {path} does not hold it; "
@@ -79,20 +84,19 @@ def load(
             threshold, keeps_gaps = float(description["threshold"]), bool(description["keeps_gaps"])
             stored = description["estimator"]
             name, output = (stored["name"], stored["output"]) if stored else (None, None)
+            portable = FORMATS[stored["format"]] if stored and "format" in stored else None
         except (ValueError, KeyError, TypeError, IndexError, RuntimeError) as error:
             raise ValueError(f"{path}: is not a sound defence ({error}).") from error
 
     if estimator is None and data is not None:
-        from pullback.data import estimators
-
         try:
-            estimator = estimators.loads(data.numpy().tobytes())
+            estimator = (portable or _from_skops)(data.numpy().tobytes())
         except ValueError as error:
             raise ValueError(f"{path}: its estimator {error}.") from error
     if estimator is None and stored:
         raise ValueError(
             f"{path}: its estimator {name} could not be stored safely; "
-            "pass it again, as in pb.load(path, estimator=model)."
+            "pass it again, as in pb.load(path, estimator=model) or with --model."
         )
     classifier = None
     if estimator is not None:
@@ -109,6 +113,18 @@ def load(
     purify = bool(parameters["purify"])
     guard = Guard(codec, manifold, classifier, len(classes), threshold, purify, keeps_gaps)
     return guard, classes, parameters
+
+
+def estimator_name(path: str | os.PathLike[str]) -> str | None:
+    """Name the estimator of a saved defence, whether the file holds it or not."""
+    stored = archive.read(path)[0].get("estimator")
+    return str(stored["name"]) if stored else None
+
+
+def _from_skops(data: bytes) -> Any:
+    from pullback.data import estimators
+
+    return estimators.loads(data)
 
 
 _PARAMETERS = "epsilon", "scale", "purify", "false_alarm_rate", "random_state", "augment"

@@ -12,7 +12,7 @@ import numpy as np
 from pullback.data.labelled import Labelled
 from pullback.data.schema import take
 from pullback.defense import Defense
-from pullback.evaluation.evaluating import evaluate
+from pullback.evaluation.evaluating import as_classifier, evaluate
 from pullback.evaluation.result import Evaluation
 
 _BUDGETS = 0.25, 0.5, 1.5  # of epsilon, for the curve
@@ -40,6 +40,8 @@ class Attacked:
         **options: Any,
     ) -> Attacked:
         """Attack at most `limit` rows, chosen by `seed`. `options` go to `evaluate`."""
+        if not isinstance(model, Defense):  # the chosen rows may lack a class
+            model = as_classifier(model, rows.X, rows.y)
         chosen = np.sort(np.random.default_rng(seed).permutation(len(rows.y))[:limit])
         rows = Labelled(take(rows.X, chosen), rows.y[chosen])
         again = partial(evaluate, model, rows.X, rows.y, random_state=seed, **options)

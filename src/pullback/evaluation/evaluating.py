@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,18 +14,20 @@ import torch
 from sklearn.utils import check_consistent_length
 from torch import Tensor
 
+from pullback.cluster import in_order
 from pullback.data.scale import Scale
-from pullback.data.schema import Schema, as_labels, as_rows, positions
+from pullback.data.schema import Rows, Schema, as_labels, as_rows, positions, take
 from pullback.defense import Defense
 from pullback.defense.classifier import Classifier, needs_fitting
-from pullback.evaluation import suite
+from pullback.evaluation.group import Group, attack_group, named
 from pullback.evaluation.result import Evaluation
 from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
-from pullback.evaluation.search import Search
 from pullback.evaluation.threat import Threat
 from pullback.evaluation.victims import BareVictim, GuardedVictim, Victim
 from pullback.manifolds.base import make_generator
+
+GROUP_ROWS = 1000  # attacked together, on one worker
 
 
 def evaluate(
@@ -38,6 +41,7 @@ def evaluate(
     random_state: Any = None,
     effort: float = 1.0,
     progress: Callable[[float], None] | None = None,
+    scheduler: Any = None,
 ) -> Evaluation:
     """Attack `model` on labelled rows, and recheck every input that is returned.
 
@@ -51,6 +55,8 @@ def evaluate(
     rules : what the attacker may do to a record
     effort : multiplies the steps of every search
     progress : called from time to time with the share of the work that is done
+    scheduler : the address of a Dask scheduler, or a client, whose workers attack groups of rows
+        The result is the same as without it.
 
     Examples
     --------
@@ -87,9 +93,8 @@ def evaluate(
             )
             cells = schema.cells(X).to(defense.scale_.unit.device)
         else:
-            schema = model.schema if isinstance(model, Classifier) else Schema.infer(X)
-            cells = schema.cells(X).detach()
-            classifier = model if isinstance(model, Classifier) else _wrap(model, schema, cells, y)
+            classifier = as_classifier(model, X, y)
+            schema, cells = classifier.schema, classifier.schema.cells(X).detach()
             victim, classes = BareVictim(classifier), classifier.classes
         own_units = defense is not None and (scale is None or scale is defense.scale_)
         units = (
@@ -101,18 +106,44 @@ def evaluate(
         truth = torch.tensor(positions(y.tolist(), classes.tolist()), device=cells.device)
         if (truth < 0).all():
             raise ValueError(f"no label in y, such as {y[0]!r}, is one of the model's classes.")
-        search = Search(victim, threat, truth, make_generator(random_state, cells.device), effort)
+        seed = make_generator(random_state).initial_seed()
 
         certified = None
         if defense is not None and own_units and defense.manifold_.certifies:
             # An L-infinity ball fits inside the L2 ball through its corners.
             needed = threat.epsilon * (1 if order == 2 else math.sqrt(len(schema.numeric)))
-            certified = Scorecard(defense.certify(X), _named(truth, classes)).certified(needed)
-        proved = truth.new_tensor(np.zeros(len(y)) if certified is None else certified).bool()
-        signs = []
-        if threat.epsilon > 0 and threat.movable.any():
-            signs = suite.attack(search, proved, progress or (lambda done: None))
-        return _conclude(search, classes, certified, signs, started)
+            certified = Scorecard(defense.certify(X), named(truth, classes)).certified(needed)
+
+    # Every nth row, so that each group has all classes even if the rows are sorted by them.
+    count = math.ceil(len(y) / GROUP_ROWS)
+    groups = [np.arange(first, len(y), count) for first in range(count)]
+    report, parts = progress or (lambda done: None), list[Evaluation]()
+
+    def within_group(done: float) -> None:
+        report((len(parts) + done) / count)
+
+    tasks = (
+        Group(
+            threat.of(rows),
+            truth[rows],
+            None if certified is None else certified[rows],
+            seed + int(rows[0]),
+        )
+        for rows in groups
+    )
+    attack = partial(
+        attack_group, effort=effort, **({} if scheduler else {"progress": within_group})
+    )
+    for part in in_order(attack, (victim, classes), tasks, scheduler):
+        parts.append(part)
+        within_group(0)
+    result = Evaluation.join(parts, np.concatenate(groups), time.perf_counter() - started)
+    if certified is not None and (result.broken & certified).any():
+        raise RuntimeError(
+            f"row {np.flatnonzero(result.broken & certified)[0]} was broken inside its "
+            "certificate. This is a fault in pullback; please report it."
+        )
+    return result
 
 
 def _clipped(defense: Defense | None) -> Tensor | None:
@@ -130,9 +161,12 @@ def _norm(norm: float | str) -> float:
     return orders[str(norm).lower()]
 
 
-def _wrap(model: Any, schema: Schema, cells: Tensor, y: np.ndarray) -> Classifier:
+def as_classifier(model: Any, X: Rows, y: np.ndarray) -> Classifier:
     """Find out what a bare model returns, although the test rows may lack some classes."""
-    classes, sample = np.unique(y), cells[:256]
+    if isinstance(model, Classifier):
+        return model
+    schema = Schema.infer(X)
+    classes, sample = np.unique(y), schema.cells(take(X, slice(256))).detach()
     if getattr(model, "classes_", None) is not None:
         classes = np.sort(np.asarray(model.classes_))
     elif len(classes) == 1 and classes[0] in (-1, 0, 1):
@@ -150,53 +184,3 @@ def _wrap(model: Any, schema: Schema, cells: Tensor, y: np.ndarray) -> Classifie
         ]
         classifier = Classifier.probe(model, schema, wide, classes)
     return classifier
-
-
-def _conclude(
-    search: Search,
-    classes: np.ndarray,
-    certified: np.ndarray | None,
-    signs: list[str],
-    started: float,
-) -> Evaluation:
-    """Recheck the rows as the user will get them: budget, rules, and a fresh verdict."""
-    threat, everyone = search.threat, search.everyone
-    cells = threat.schema.cells(threat.as_rows(everyone, search.worst)).to(threat.cells.device)
-    moved = threat.allows(everyone, cells) & (threat.change(everyone, cells) != 0).any(1)
-    clean_label, was_flagged = search.verdicts(threat.cells)
-    # One draw decides each row of a random model, so that more attempts cannot add up its errors.
-    label, flagged = clean_label.clone(), was_flagged.clone()
-    if moved.any():
-        label[moved], flagged[moved] = search.verdicts(cells[moved])
-    right, wrong = clean_label == search.truth, label != search.truth
-    cells = cells.where((moved & wrong)[:, None], threat.cells)
-    marks = right, was_flagged, wrong, wrong & ~flagged
-    was_right, flags, fooled, broken = (part.cpu().numpy() for part in marks)
-    if certified is not None and (broken & certified).any():
-        raise RuntimeError(
-            f"row {np.flatnonzero(broken & certified)[0]} was broken inside its certificate. "
-            "This is a fault in pullback; please report it."
-        )
-    return Evaluation(
-        epsilon=threat.epsilon,
-        norm=threat.norm,
-        right=was_right,
-        robust=(was_right | (search.draws > 1)) & ~flags & ~broken,
-        broken=broken,
-        wrong=fooled,
-        flagged=flags if isinstance(search.victim, GuardedVictim) else None,
-        certified=certified,
-        adversarial=threat.as_rows(everyone, cells),
-        change=threat.change(everyone, cells).cpu().numpy(),
-        label=_named(label, classes),
-        found_by=np.where(fooled, search.found_by, ""),
-        queries=search.queries,
-        seconds=time.perf_counter() - started,
-        masked_gradients=signs,
-        schema=threat.schema,
-    )
-
-
-def _named(index: Tensor, classes: np.ndarray) -> np.ndarray:
-    """Return the classes at `index`, with None for -1."""
-    return np.array([*classes.tolist(), None], dtype=object)[index.cpu().numpy()]

@@ -18,10 +18,13 @@ from pullback.data.schema import take
 from pullback.defense import Defense
 from pullback.defense.classifier import Classifier
 from pullback.evaluation.contest import Attacked
+from pullback.evaluation.network import Network
 from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
+from pullback.manifolds.base import make_generator
 
 _REFERENCE_ROWS = 50_000
+_MOST_FOR_TREES = 1500  # columns times classes; past this, trees take minutes to fit and attack
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +34,7 @@ class Comparison:
     Attributes
     ----------
     bare_rows : the test rows, with any cells that the bare model cannot read pulled back
-    bare : the user's model, or boosted trees fitted for reference where there is none
+    bare : the user's model, or one fitted for reference where there is none
     bare_right, constant_right : bool arrays, one entry for each test row
     """
 
@@ -77,7 +80,9 @@ class Comparison:
     @property
     def bare_name(self) -> str:
         """What to call the bare model."""
-        return "Boosted trees" if self.defense.estimator_ is None else "Bare model"
+        if self.defense.estimator_ is not None:
+            return "Bare model"
+        return "Plain network" if isinstance(self.bare.model, Network) else "Boosted trees"
 
     def attack(
         self, rules: Rules | None, limit: int, seed: int, progress: Callable[[float], None]
@@ -107,7 +112,17 @@ class Comparison:
 
 
 def _reference(defense: Defense, train: Labelled) -> Classifier:
-    codec = defense.guard_.codec
+    codec, classes = defense.guard_.codec, defense.classes_
+    rows = np.random.default_rng(0).permutation(len(train.y))[:_REFERENCE_ROWS]
+    X, y, schema = take(train.X, rows), train.y[rows], codec.schema
+    is_large = len(schema.shape) > 1 or schema.width * len(classes) > _MOST_FOR_TREES
+    if is_large and not (schema.categories or codec.gaps.any() or len(codec.scale.warped)):
+        x = schema.cells(X).to(codec.low.device)
+        # One spread for all, in the defence's units: a nearly constant pixel must not loom large.
+        spread = codec.scale.unit * codec.scale.apply(x).var(0).mean().sqrt().clamp(min=1e-12)
+        labels = torch.tensor(np.searchsorted(classes, y), device=x.device)
+        network = Network(x, spread, labels, len(classes), 1500, 0.003, make_generator(0, x.device))
+        return Classifier(network, schema, classes, "logits")
 
     def vectors(X: Any) -> np.ndarray:
         return codec.vectors(X).cpu().numpy()
@@ -116,8 +131,5 @@ def _reference(defense: Defense, train: Labelled) -> Classifier:
     trees = HistGradientBoostingClassifier(
         l2_regularization=1.0, early_stopping=False, random_state=0
     )
-    rows = np.random.default_rng(0).permutation(len(train.y))[:_REFERENCE_ROWS]
-    model = make_pipeline(FunctionTransformer(vectors), trees).fit(
-        take(train.X, rows), train.y[rows]
-    )
-    return Classifier(model, codec.schema, defense.classes_, "probabilities")
+    model = make_pipeline(FunctionTransformer(vectors), trees).fit(X, y)
+    return Classifier(model, schema, classes, "probabilities")

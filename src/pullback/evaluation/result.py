@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.stats import binomtest
 
-from pullback.data.schema import Schema
+from pullback.data.schema import Schema, concatenate, take
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +46,20 @@ class Evaluation:
     seconds: float
     masked_gradients: list[str]
     schema: Schema
+
+    @classmethod
+    def join(cls, parts: list[Evaluation], rows: np.ndarray, seconds: float) -> Evaluation:
+        """Combine the results for groups of rows, whose positions in X are `rows`."""
+        order, first = rows.argsort(), parts[0]
+        joined: dict[str, Any] = {
+            name: take(concatenate([getattr(part, name) for part in parts]), order)
+            for name, value in vars(first).items()
+            if isinstance(value, np.ndarray) or name == "adversarial"
+        }
+        # Groups word the same sign with their own counts; one group's wording is enough.
+        signs = max((part.masked_gradients for part in parts), key=len)
+        queries = sum(part.queries for part in parts)
+        return replace(first, **joined, queries=queries, seconds=seconds, masked_gradients=signs)
 
     @property
     def n_rows(self) -> int:

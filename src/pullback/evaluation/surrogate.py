@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, silu
 
+from pullback.evaluation.network import Network
 from pullback.evaluation.search import Search
 from pullback.evaluation.victims import Lens, Scores
 
 _QUERIES = 20_000
-_WIDTH = 128
 
 
 def distil(search: Search, rows: Tensor) -> Lens:
@@ -34,26 +32,6 @@ def distil(search: Search, rows: Tensor) -> Lens:
     def plain(cells: Tensor) -> Tensor:
         return threat.scale.apply(cells.nan_to_num(0.0, 0.0, 0.0))
 
-    centre, spread = plain(cells).mean(0), plain(cells).std(0).clamp(min=1e-12)
-    sizes = len(centre), _WIDTH, _WIDTH, labels.shape[1]
-    weights = [
-        (torch.randn(a + 1, b, generator=generator, device=device) / math.sqrt(a)).requires_grad_()
-        for a, b in pairwise(sizes)
-    ]
-
-    def network(x: Tensor) -> Tensor:
-        for layer, weight in enumerate(weights):
-            x = torch.addmm(weight[0], silu(x) if layer else x, weight[1:])
-        return x
-
-    inputs, steps = ((plain(cells) - centre) / spread).float(), search.steps(600)
-    optimiser = torch.optim.Adam(weights, fused=True)
-    with torch.enable_grad():
-        for step, batch in enumerate(
-            torch.randint(n, (steps, 256), generator=generator, device=device)
-        ):
-            optimiser.param_groups[0]["lr"] = 0.01 * (1 - step / steps)
-            optimiser.zero_grad()
-            cross_entropy(network(inputs[batch]), labels[batch]).backward()
-            optimiser.step()
-    return lambda cells: Scores([network(((plain(cells) - centre) / spread).float()).double()])
+    x, n_classes, steps = plain(cells), labels.shape[1], search.steps(600)
+    network = Network(x, x.std(0).clamp(min=1e-12), labels, n_classes, steps, 0.01, generator)
+    return lambda cells: Scores([network(plain(cells)).double()])

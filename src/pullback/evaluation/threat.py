@@ -31,7 +31,7 @@ class Threat:
         clipped: Tensor | None = None,
     ) -> None:
         self.X, self.schema, self.scale, self.rules = X, schema, scale, rules
-        self.epsilon, self.norm = epsilon, norm
+        self.epsilon, self.norm, self._clipped = epsilon, norm, clipped
         self.cells = cells = schema.cells(X).detach().to(scale.unit.device)
         self.low, self.high, self.integer = rules.limits(schema, cells)
         if clipped is not None:
@@ -57,6 +57,14 @@ class Threat:
             raise ValueError(
                 f"row {int(invalid[0])} fails the rules' validity function as it stands."
             )
+
+    def of(self, rows: np.ndarray) -> Threat:
+        """Select some of the rows."""
+        if len(rows) == len(self.cells):
+            return self
+        settings = self.schema, self.scale, self.epsilon, self.norm, self.rules, self._clipped
+        with torch.inference_mode(False):
+            return Threat(take(self.X, rows), *settings)
 
     @property
     def is_rugged(self) -> bool:

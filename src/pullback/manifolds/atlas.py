@@ -157,7 +157,7 @@ class Atlas(Manifold):
         self.box_, self._box = box, None if box is None else box - self.origin_
 
     def _set_refined(self, charts: Charts) -> None:
-        self.refined_, self._prover = charts, Prover(charts, self._box)
+        self.refined_, self.prover_ = charts, Prover(charts, self._box)
 
     def _clipped(self, x: Tensor) -> Tensor:
         # Clipping brings no two rows further apart, so a radius proved in the box holds outside it.
@@ -181,7 +181,7 @@ class Atlas(Manifold):
     def certify(self, x: Tensor, movable: Tensor | None = None) -> Projection:
         """Project, and prove a radius for changes to the `movable` coordinates."""
         x = x.detach() - self.origin_
-        return self._landing(x, *self._prover(self._clipped(x), movable))
+        return self._landing(x, *self.prover_(self._clipped(x), movable))
 
     def _class_distances(self, x: Tensor) -> Tensor:
         charts, parts = self.refined_, []

@@ -15,9 +15,9 @@ from torch.linalg import vecdot
 from pullback.manifolds.charts import Charts, blocks
 
 ORTHONORMAL_TOLERANCE = 1e-13
-_ANCHORS = 2  # moves of the anchor; a third certified no more rows on four tables
-_ANCHORS_IN_BOX = 4  # each also corrects which coordinates the box blocks
-_PROGRESS = 1.03  # an anchor that gains less than this is the last
+_ANCHORS = 3  # a fourth certified no more rows on four tables
+_ANCHORS_IN_BOX = 5  # each also corrects which coordinates the box blocks
+PROGRESS = 1.03  # an anchor that gains less than this is the last
 _TINY = 1e-30
 
 
@@ -57,12 +57,8 @@ def bound(charts: Charts, rival: Tensor, g: Tensor, v: Tensor, rounds: int = 2) 
     return Bound(radius, direction.mul_(size[:, None]), L)
 
 
-def gap(residual: Tensor) -> tuple[Tensor, Tensor]:
-    """Return ``g = d_j^2 - d_w^2`` and ``v = p_w - p_j``.
-
-    `residual` holds ``x - p_w`` for every row, and then ``x - p_j`` for every row.
-    """
-    own, rival = residual.chunk(2)
+def gap(own: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``g = d_j^2 - d_w^2`` and ``v = p_w - p_j``, from ``x - p_w`` and ``x - p_j``."""
     v = rival - own
     return vecdot(v, rival + own), v
 
@@ -77,19 +73,56 @@ def blocked(slope: Tensor, L: Tensor, below: Tensor, above: Tensor) -> tuple[Ten
     return m, torch.minimum(m * below, m * above).sum(1)
 
 
+def anchored_bound(
+    charts: Charts,
+    box: Tensor | None,
+    x: Tensor,
+    own: Tensor,
+    rival: Tensor,
+    slack: Tensor,
+    movable: Tensor | None,
+    last: Bound | None,
+) -> Bound:
+    """Bound the gap from an anchor: the row itself, or the worst point of the `last` bound."""
+    g, slope = gap(*charts.residuals(own, rival, x if last is None else x + last.change))
+    v = slope
+    if last is not None:
+        # Rewrite the bound about the anchor as one about the row.
+        slide = charts.along(rival, last.change)
+        g = g - 2 * vecdot(v, last.change) - vecdot(slide, slide)
+        v = v + charts.combine(rival, slide)
+    if box is not None:
+        L = (
+            (2 * vecdot(v, v) / g.clamp(min=slack)).clamp_(min=1)
+            if last is None
+            else last.multiplier
+        )
+        m, least = blocked(slope, L, -x + box[0], -x + box[1])
+        g, v = g + 2 * least, v - m  # for a fixed coordinate, `least` errs on the safe side
+    if movable is None:
+        return bound(charts, rival, g - slack, v)
+    found = bound(charts, rival, g - slack, v * movable)
+    return found._replace(change=found.change * movable)
+
+
 class Prover:
     """Labels and radii from one set of float64 charts, for rows and changes inside any `box`."""
 
     def __init__(self, charts: Charts, box: Tensor | None = None) -> None:
         self.charts, self.box = charts, box
+        self.n_anchors = _ANCHORS if box is None else _ANCHORS_IN_BOX
         k, d = charts.tangents.shape[1:]
-        self._extent = float((charts.centres.norm(dim=1) + charts.half_widths.norm(dim=1)).max())
+        self.extent = float((charts.centres.norm(dim=1) + charts.half_widths.norm(dim=1)).max())
         # Bounds, as a share of (|x| + extent)^2, the error in any gap computed for a point inside
         # the radius: both here and in the product that picks that point's label.
         arithmetic = (d + k + 8) * math.sqrt(k + 1) * torch.finfo(torch.float64).eps
         self._rounding = 32 * (arithmetic + k * ORTHONORMAL_TOLERANCE)
         classes = torch.arange(int(charts.labels.max()) + 1, device=charts.labels.device)
         self._allies = torch.where(classes[:, None] == charts.labels, torch.inf, 0.0).double()
+
+    def slack(self, size: Tensor) -> Tensor:
+        """Return the margin for rounding, where `size` is a row's length plus `extent`."""
+        return self._rounding * size * size + _TINY
 
     def __call__(self, x: Tensor, movable: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return each row's nearest chart and its radius, the least over all rival charts."""
@@ -102,8 +135,8 @@ class Prover:
 
     def _prove(self, x: Tensor, movable: Tensor | None) -> tuple[Tensor, Tensor]:
         charts = self.charts
-        size = x.norm(dim=1) + self._extent
-        slack = self._rounding * size.square() + _TINY
+        size = x.norm(dim=1) + self.extent
+        slack = self.slack(size)
         # g, |v|^2 and A for every chart, each rounded to the safe side.
         g, length2, A = x.new_empty(3, len(x), len(charts))
         winner, first = charts.labels.new_empty(2, len(x))
@@ -148,40 +181,21 @@ class Prover:
     ) -> Tensor:
         """Prove a radius within which each row's `own` chart leads its `rival` by `slack`.
 
-        The gap is bounded from an anchor: first the row, then the worst point of the last bound.
         Each anchor gives a valid radius, and a pair stops early once it has `enough`.
         """
-        charts = self.charts
         radius = torch.zeros_like(slack)
-        live, change, L = torch.arange(len(x), device=x.device), None, None
-        for _ in range(1 + (_ANCHORS if self.box is None else _ANCHORS_IN_BOX)):
-            anchor = x if change is None else x + change
-            g, v = gap(charts.locate(torch.cat([own, rival]), torch.cat([anchor, anchor]))[0])
-            slope = v
-            if change is not None:
-                # Rewrite the bound about the anchor as one about the row.
-                slide = charts.along(rival, change)
-                g = g - 2 * vecdot(v, change) - vecdot(slide, slide)
-                v = v + charts.combine(rival, slide)
-            if self.box is not None:
-                L = (2 * vecdot(v, v) / g.clamp(min=slack)).clamp_(min=1) if L is None else L
-                m, least = blocked(slope, L, self.box[0] - x, self.box[1] - x)
-                m = m if movable is None else m * movable  # which leaves `least` on the safe side
-                g, v = g + 2 * least, v - m
-            found, change, L = bound(
-                charts, rival, g - slack, v if movable is None else v * movable
-            )
-            if movable is not None:
-                change *= movable
-            last = radius[live]
-            radius[live] = last.maximum(found.nan_to_num_(nan=0.0))
-            keep = ((found > _PROGRESS * last) & (found < enough)).nonzero()[:, 0]
+        live, last = torch.arange(len(x), device=x.device), None
+        for _ in range(self.n_anchors):
+            last = anchored_bound(self.charts, self.box, x, own, rival, slack, movable, last)
+            found, before = last.radius.nan_to_num(nan=0.0), radius[live]
+            radius[live] = before.maximum(found)
+            keep = ((found > PROGRESS * before) & (found < enough)).nonzero()[:, 0]
             if not len(keep):
                 break
             if len(keep) < len(live):
-                live, x, own, rival, slack, enough, change, L = (
+                live, x, own, rival, slack, enough, *parts = (
                     part.index_select(0, keep)
-                    for part in (live, x, own, rival, slack, enough, change, L)
+                    for part in (live, x, own, rival, slack, enough, *last)
                 )
-                movable = None if movable is None else movable[keep]
+                last, movable = Bound(*parts), None if movable is None else movable[keep]
         return radius

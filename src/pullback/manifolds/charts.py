@@ -77,7 +77,8 @@ class Charts:
         return blocks(x, len(self) * (self.dimension + 1), at_least=128)
 
     @cached_property
-    def _product_form(self) -> tuple[Tensor, Tensor, Tensor]:
+    def product_form(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The weight and bias of one product that serves all charts, and the half-widths."""
         # Charts run along the last axis, so that each pass over the product is vectorised.
         weight = torch.cat([-2 * self.centres[None], self.tangents.transpose(0, 1)])
         bias = -torch.linalg.vecdot(weight, self.centres)
@@ -86,7 +87,7 @@ class Charts:
 
     def _offsets(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Return ``|x - c|^2`` and each coordinate of ``U (x - c)``, for every row and chart."""
-        weight, bias, _ = self._product_form
+        weight, bias, _ = self.product_form
         product = torch.addmm(bias, x, weight.T).view(len(x), self.dimension + 1, len(self))
         return product[:, 0] + x.square().sum(1, keepdim=True), product[:, 1:].unbind(1)
 
@@ -94,7 +95,7 @@ class Charts:
         """Return the squared distances and each coordinate of t, all shaped (n_rows, n_charts)."""
         total, offsets = self._offsets(x)
         coordinates = []
-        for s, h in zip(offsets, self._product_form[2], strict=True):
+        for s, h in zip(offsets, self.product_form[2], strict=True):
             coordinates.append(t := s.clamp(-h, h))
             total.addcmul_(t, t.sub(s, alpha=2))
         return total, coordinates
@@ -144,6 +145,10 @@ class Charts:
         h = self.half_widths.index_select(0, index)
         t = s.clamp(-h, h)
         return offset - self.combine(index, t), t, s
+
+    def residuals(self, own: Tensor, rival: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+        """Return each row's residuals from two charts."""
+        return self.locate(torch.cat([own, rival]), torch.cat([x, x]))[0].chunk(2)
 
     def nearest(self, x: Tensor) -> Tensor:
         """Return the index of each row's nearest chart."""

@@ -31,13 +31,13 @@ class Boundary(NamedTuple):
 
 def boundary(charts: Charts, x: Tensor, pair: Tensor, movable: Tensor | None = None) -> Boundary:
     """Find z by the certificate's own bound."""
-    g, v = gap(charts.locate(pair, torch.cat([x, x]))[0])
+    g, v = gap(*charts.locate(pair, torch.cat([x, x]))[0].chunk(2))
     m, change = bound(charts, pair[len(x) :], g, v if movable is None else v * movable, rounds=1)[
         :2
     ]
     z = x + (change if movable is None else change * movable)
     located = charts.locate(pair, torch.cat([z, z]))
-    g, v = gap(located[0])
+    g, v = gap(*located[0].chunk(2))
     steepness = (v if movable is None else v * movable).norm(dim=1).clamp_(min=0.05)
     m += (g / (2 * steepness)).clamp_(-0.3, 0.3)  # a Newton step towards the exact radius
     return Boundary(m, steepness, located)
@@ -55,7 +55,7 @@ def boundary_in_box(
     shift = torch.zeros_like(start)
     for turn in range(2):
         located = charts.locate(pair, (start + shift).repeat(2, 1))
-        g, v = gap(located[0])
+        g, v = gap(*located[0].chunk(2))
         g = g - 2 * vecdot(v, shift)
         side = torch.where(g > 0, 1.0, -1.0).to(g)
         downhill, drop = span.lift(v * -side[:, None]), (g.abs() / 2).clamp_(min=1e-6)

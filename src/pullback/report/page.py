@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
+from PIL import Image
 
 from pullback import topology
 from pullback.data.atomic import replacing
 from pullback.data.labelled import Labelled
-from pullback.data.schema import Schema
+from pullback.data.schema import Schema, take
+from pullback.defense import Defense
 from pullback.evaluation.contest import Attacked, headline, verdicts
 from pullback.report.plots import audit_figure, panels
 
@@ -33,7 +35,7 @@ def write(path: Path, contest: list[Attacked], rows: Labelled) -> None:
         headline=headline(contest),
         verdicts=verdicts(contest),
         curve=_picture(curve_figure(contest)),
-        details=[_details(entry) for entry in contest],
+        details=[_details(entry, defense) for entry in contest],
         audit=audit,
         audit_picture=audit and _picture(audit_figure(audit)),
     )
@@ -59,12 +61,39 @@ def curve_figure(contest: list[Attacked]) -> Figure:
 
 
 def _picture(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
+    return _address(buffer)
+
+
+def _address(buffer: io.BytesIO) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def _details(entry: Attacked) -> dict[str, Any]:
+def _images(entry: Attacked, row: int, defense: Defense | None) -> dict[str, str]:
+    """Draw a row, the input that fooled the model, and where the defence pulls that back to."""
+    schema, attacked = entry.result.schema, take(entry.result.adversarial, [row])
+    forms = {"Original": take(entry.rows.X, [row]), "Attacked": attacked}
+    if defense is not None:
+        forms["Pulled back"] = defense.transform(attacked)
+    everything = _numbers(schema, entry.rows.X)
+    low, high = np.nanmin(everything), np.nanmax(everything)
+    pictures = {}
+    for name, rows in forms.items():
+        shades = np.nan_to_num((_numbers(schema, rows) - low) / ((high - low) or 1)).clip(0, 1)
+        pixels = (255 * shades).round().astype(np.uint8).reshape(schema.shape).squeeze()
+        if pixels.ndim == 3 and pixels.shape[0] <= pixels.shape[2]:
+            pixels = np.moveaxis(pixels, 0, 2)
+        Image.fromarray(pixels).save(buffer := io.BytesIO(), "png")
+        pictures[name] = _address(buffer)
+    return pictures
+
+
+def _is_image(shape: list[int]) -> bool:
+    sides = [size for size in shape if size > 1]
+    return len(sides) == 2 or (len(sides) == 3 and min(sides[0], sides[2]) <= 4)
+
+
+def _details(entry: Attacked, defense: Defense | None) -> dict[str, Any]:
     """Gather the columns that the attack leaned on, and a few of the rows that it fooled."""
     result, schema = entry.result, entry.result.schema
     fooled = np.flatnonzero(result.right & result.wrong & result.change.any(1))
@@ -79,6 +108,7 @@ def _details(entry: Attacked) -> dict[str, Any]:
             "flagged": not result.broken[row],
             "attack": result.found_by[row],
             "changed": int((result.change[row] != 0).sum()),
+            "images": _images(entry, row, defense) if _is_image(schema.shape) else {},
             "cells": [
                 [schema.name(column), f"{before[row, column]:.6g}", f"{after[row, column]:.6g}"]
                 for column in np.argsort(-np.abs(result.change[row]))[:5]
@@ -87,7 +117,7 @@ def _details(entry: Attacked) -> dict[str, Any]:
         }
         for row in fooled[:: max(len(fooled) // _EXAMPLES, 1)][:_EXAMPLES]
     ]
-    columns = [(schema.name(column), shares[column]) for column in top]
+    columns = [] if _is_image(schema.shape) else [(schema.name(c), shares[c]) for c in top]
     return {"name": entry.name, "fooled": len(fooled), "columns": columns, "examples": examples}
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from pullback.extras import require
+
 
 def small_cnn(shape: Sequence[int], num_classes: int) -> nn.Module:
     """Build convolutions that halve images of `shape` down to 8 pixels, then two dense layers.
@@ -102,10 +104,7 @@ def image_classifier(
 
 
 def _from_timm(name: str, channels: int, num_classes: int) -> nn.Module:
-    try:
-        import timm
-    except ImportError:
-        raise ValueError(f"timm:{name} needs timm; pip install timm.") from None
+    timm = require("timm", "timm")
     if ":" in name or not timm.is_model(name):  # a prefix would have timm fetch a description
         raise ValueError(f"timm has no model {name!r}.")
     return timm.create_model(name, in_chans=channels, num_classes=num_classes)
