@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
+from threadpoolctl import threadpool_limits
 
 from pullback.data.files import Reader
 from pullback.data.labelled import Labelled
@@ -16,15 +16,17 @@ from pullback.manifolds.base import make_generator, starting_epsilon
 EPSILONS = {"pendigits": 1.0, "satimage": 0.8, "letter": 0.8, "spambase": 1.8}
 
 
-def arguments(description, threads=1, **options):
+def arguments(description, threads=1, data=True, **options):
     """Parse --data, --threads and the given `options`, and set torch's thread count."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
+    if data:
+        parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
     parser.add_argument("--threads", type=int, default=threads)
     for name, settings in options.items():
         parser.add_argument(f"--{name}", **settings)
     parsed = parser.parse_args()
     torch.set_num_threads(parsed.threads)
+    threadpool_limits(parsed.threads)  # the peers get as many
     return parsed
 
 
@@ -82,9 +84,9 @@ def timed(function, *args, repeats=1, **kwargs):
 
 
 def show(rows, digits=1):
-    """Print a list of dictionaries as a Markdown table."""
-    frame = pd.DataFrame(rows)
-    cells = frame.map(lambda v: f"{v:,.{digits}f}" if isinstance(v, float) else str(v))
-    for line in [frame.columns, ["---"] * frame.shape[1], *cells.to_numpy()]:
-        print("| " + " | ".join(line) + " |")
+    """Print dictionaries with the same keys as a Markdown table, each as soon as it comes."""
+    for number, row in enumerate(rows):
+        cells = [f"{v:,.{digits}f}" if isinstance(v, float) else str(v) for v in row.values()]
+        for line in [cells] if number else [row, ["---"] * len(row), cells]:
+            print("| " + " | ".join(line) + " |", flush=True)
     print(flush=True)

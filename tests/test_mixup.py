@@ -95,8 +95,9 @@ def test_the_third_row_is_the_steepest_and_rows_not_probed_borrow_their_class_gr
     model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     mixed, soft = AdversarialMixup(model, 2, xi=0)(x, y, weight=1)
     assert sizes == [5]
-    assert_close(mixed[:8], 0.8 * x[:8] + 0.2 * x[8])
-    assert_close(soft[:8], torch.tensor([[0.8, 0.2]] * 8))
+    weight = 0.17 * 8 / 9  # the mean distance counts each row's own, which is 0
+    assert_close(mixed[:8], (1 - weight) * x[:8] + weight * x[8])
+    assert_close(soft[:8], torch.tensor([[1 - weight, weight]] * 8))
     for settings in {"third_weight": 0}, {"monotone": True}, {"per_sample": False}:
         assert_close(AdversarialMixup(model, 2, xi=0, **settings)(x, y, weight=1)[0], x)
 

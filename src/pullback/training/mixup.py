@@ -23,8 +23,8 @@ class AdversarialMixup(Mixer):
     r"""Mix a batch with the weights that the model finds hardest.
 
     It draws :math:`\gamma` from Beta(alpha, alpha), takes `n_iters` steps up
-    :math:`L(f(\gamma x + (1 - \gamma) x'), \gamma y + (1 - \gamma) y')`, mixes in the row of the
-    batch towards which that loss rises fastest, and returns the mixed rows and labels. Without
+    :math:`L(f(\gamma x + (1 - \gamma) x'), \gamma y + (1 - \gamma) y')`, mixes in a near row of the
+    batch towards which that loss rises steeply, and returns the mixed rows and labels. Without
     `epsilon` this gives no robustness to a white-box attack.
 
     Parameters
@@ -36,8 +36,8 @@ class AdversarialMixup(Mixer):
     max_step : the most that a step may change a weight; None for the raw step
     monotone : keep a step only where the loss rose, for one more forward pass
     n_iters : the number of steps; 0 is plain Mix-up
-    third_weight : the weight of that third row
-        By default 0.2; but 0 with `epsilon`, `monotone` or one weight for the batch.
+    third_weight : that third row's weight at the batch's mean distance, and more if it is nearer
+        By default 0.17; but 0 with `epsilon`, `monotone` or one weight for the batch.
     share : the part of the rows that the model runs on, and so what the attack costs
         By default half, and all of them with `epsilon`. The least mixed rows go first.
     epsilon : the L-infinity size of a step off the manifold, from the same backward pass
@@ -53,7 +53,7 @@ class AdversarialMixup(Mixer):
     (torch.Size([5, 4]), torch.Size([5, 3]))
     """
 
-    _usual_third_weight = 0.2
+    _usual_third_weight = 0.17
     _papers_own = MappingProxyType({"share": 1.0})
 
     _: KW_ONLY

@@ -93,17 +93,18 @@ class Virtual(NamedTuple):
         return total.to(rows.dtype) if rows.is_floating_point() else total
 
     def with_steepest_row(self, x: Tensor, gradient: Tensor, weight: float) -> Virtual:
-        """Give each point one more anchor: the row of `x` that lies most nearly up its `gradient`.
+        """Give each point one more anchor: a near row of `x` that lies up its `gradient`.
 
-        It is a Frank-Wolfe step of size `weight` on the simplex of all rows. A point from which
-        no row is uphill stays where it is.
+        It is a Frank-Wolfe step on the simplex of all rows, towards the row with the most rise for
+        its squared distance. A row at the mean distance gets `weight`; a nearer one gets more, so
+        that steps are equally long, but under half. A point with no row uphill stays where it is.
 
         Examples
         --------
-        >>> x = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]])
+        >>> x = torch.tensor([[0.0, 0.0], [3.0, 0.0], [0.0, 3.0]])
         >>> start = Virtual(torch.tensor([[0]]), torch.ones(1, 1))
         >>> start.with_steepest_row(x, torch.tensor([[1.0, 2.0]]), 0.25).blend(x)
-        tensor([[0.0000, 0.2500]])
+        tensor([[0.0000, 0.5000]])
         """
         with torch.autocast(x.device.type, enabled=False):
             rows = x.detach().flatten(1).to(precise(x))
@@ -111,9 +112,13 @@ class Virtual(NamedTuple):
             points, gradient = self.blend(rows), gradient.flatten(1).to(rows.dtype)
             rise = gradient @ rows.T - (gradient * points).sum(1, keepdim=True)
             run = torch.cdist(points, rows)
-        # The point's own row is steep but leads nowhere, so every run starts with a little length.
-        slope, index = (rise / (run + 0.1 * run.mean())).max(1, keepdim=True)
-        step = weight * (slope > 0).to(self.gamma.dtype)
+        run = run / run.mean()
+        # A row that is already much of the point is near, but leads nowhere new.
+        held = torch.zeros_like(run).scatter_add_(
+            1, self.index, self.gamma.expand(self.index.shape).to(run)
+        )
+        score, index = (rise / (run + 0.1) ** 2).masked_fill(held > 0.05, 0).max(1, keepdim=True)
+        step = (weight / run.gather(1, index)).clamp(max=0.45).where(score > 0, 0).to(self.gamma)
         gamma = torch.cat([(1 - step) * self.gamma, step], 1)
         return Virtual(torch.cat([self.index, index], 1), gamma)
 
