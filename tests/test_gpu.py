@@ -22,6 +22,17 @@ def test_a_gpu_fit_repeats_and_agrees_with_the_cpu(digits, tmp_path):
     np.testing.assert_allclose(on_cpu.radius, result.radius, atol=1e-9)
 
 
+def test_images_on_a_gpu_agree_with_the_cpu_and_survive_an_attack(digits, tmp_path):
+    x = torch.tensor(digits[0], device="cuda").view(-1, 1, 8, 8)
+    x, y = torch.nn.functional.interpolate(x, 24, mode="bilinear"), digits[1]
+    defense = pb.Defense(None, pb.manifolds.Atlas(steps=100), 1.5, random_state=0)
+    defense.fit(x[:1000], y[:1000]).save(tmp_path / "d")
+    on_cpu = pb.load(tmp_path / "d").certify(x[1000:].cpu())
+    np.testing.assert_allclose(on_cpu.radius, defense.certify(x[1000:]).radius, atol=1e-8)
+    result = pb.evaluate(defense, x[1000:1050], y[1000:1050], random_state=0, effort=0.3)
+    assert 0.3 < result.certified_accuracy <= result.robust_accuracy
+
+
 def test_a_mixed_table_and_a_cpu_model(quick, mixed):
     X, y = mixed
     defense = quick(lambda rows: (rows["weight"] - 8).to_numpy(), device="cuda").fit(X, y)

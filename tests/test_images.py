@@ -1,4 +1,8 @@
-"""Warps, and defences through a decoder."""
+"""Images: warps, the range of their pixels, and defences through a decoder."""
+
+import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from torch import nn
 import pullback as pb
 from pullback.data.warps import RandomWarp
 from pullback.manifolds import Generator
+from pullback.training.state import seeded
 
 
 class TwoLines(nn.Module):
@@ -75,3 +80,42 @@ def test_the_fit_learns_from_an_augmentation_in_the_rows_own_units(quick):
     assert quick(epsilon=0.4, augment=scramble_second_column).fit(X, y).predict(
         probes
     ).tolist() == [0, 1]
+
+
+def test_the_vae_example_runs(digits, tmp_path, capsys):
+    x, y = (255 * digits[0]).astype(np.uint8).reshape(-1, 8, 8), digits[1]
+    np.savez(tmp_path / "d.npz", x_train=x[5:], y_train=y[5:], x_test=x[:5], y_test=y[:5])
+    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "vae.py"))
+    with seeded(0):
+        example["main"](tmp_path / "d.npz", steps=150, n_rows=5, epsilon=0, effort=0.1)
+    clean = re.findall(r"(?:VAE|classifier) \| (\d+)%", capsys.readouterr().out)
+    assert len(clean) == 3
+    assert min(map(int, clean)) >= 60
+
+
+@pytest.fixture(scope="module")
+def large_digits(digits):
+    """Digits of 24 by 24 pixels, which are warped and trained in a subspace."""
+    x = nn.functional.interpolate(torch.tensor(digits[0]).view(-1, 1, 8, 8), 24, mode="bilinear")
+    x, y = (2 * x - 0.5).clamp(0, 1).float(), digits[1]
+    atlas = pb.manifolds.Atlas(dimension=6, steps=60)
+    return pb.Defense(None, atlas, 2.0, random_state=0).fit(x[:1000], y[:1000]), x[1000:], y[1000:]
+
+
+def test_an_image_is_judged_as_its_clipped_form_but_flagged_for_the_excess(large_digits, tmp_path):
+    defense, x, y = large_digits
+    defense.save(tmp_path / "d")
+    inside, outside = defense.certify(x), pb.load(tmp_path / "d").certify(x - 5 * (x == 0))
+    assert (inside.label == y).mean() > 0.9
+    np.testing.assert_array_equal(outside.label, inside.label)
+    np.testing.assert_allclose(outside.radius, inside.radius)
+    assert outside.flagged.all()
+
+
+def test_the_radius_of_an_image_is_tight_under_attack(large_digits):
+    defense, x, y = large_digits
+    epsilon = float(np.median(defense.certify(x[:60]).radius))
+    result = pb.evaluate(defense, x[:60], y[:60], epsilon, random_state=0, effort=0.5)
+    assert 0.4 < result.certified_accuracy <= result.robust_accuracy
+    assert result.accuracy_ignoring_flags < result.certified_accuracy + 0.06
+    assert 0 <= result.adversarial.min() <= result.adversarial.max() <= 1
