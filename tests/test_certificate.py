@@ -7,6 +7,7 @@ from scipy.optimize import lsq_linear
 from sklearn.ensemble import RandomForestClassifier
 from torch.nn.functional import normalize
 
+from pullback.manifolds import Atlas
 from pullback.manifolds.certificate import Prover
 from pullback.manifolds.charts import Charts
 from pullback.manifolds.gradient import boundary, boundary_in_box, radius_gradient
@@ -221,3 +222,18 @@ def test_radius_holds_through_warps_categories_and_gaps(quick, mixed):
         scaled[:, numeric] += torch.tensor(result.radius)[:, None] * direction
         moved = codec.schema.rows(defense.scale_.invert(scaled))
         np.testing.assert_array_equal(defense.predict(moved), result.label)
+
+
+@pytest.mark.parametrize("dimension", [0, 1, 4])
+def test_one_row_alone_gets_what_it_gets_in_a_batch(quick, mixed, digits, dimension):
+    for X, y in mixed, (digits[0][:400], digits[1][:400]):
+        defense = quick(manifold=Atlas(dimension=dimension, steps=50)).fit(X, y)
+        batch, alone = defense.certify(X[:60]), [defense.certify(X[i : i + 1]) for i in range(60)]
+        assert (batch.radius > 0).all()
+        for name, atol in ("radius", 1e-7), ("distance", 1e-10), ("flagged", 0):
+            found = np.concatenate([getattr(one, name) for one in alone])
+            np.testing.assert_allclose(found, getattr(batch, name), atol=atol)
+        assert [one.label[0] for one in alone] == batch.label.tolist()
+        vectors = defense.guard_.codec.vectors(X[:2])
+        points = (defense.manifold_.project(vectors[:n]).points[0] for n in (1, 2))
+        torch.testing.assert_close(*points)

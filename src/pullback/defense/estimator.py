@@ -194,7 +194,8 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     @torch.no_grad()
     def _judge(self, X: Any, prove: bool = False) -> Certificate:
         verdicts = [self.guard_.judge(cells, prove) for cells, _ in self._blocks(X)]
-        label, *rest = (torch.cat(parts).cpu().numpy() for parts in zip(*verdicts, strict=True))
+        joined = map(torch.cat, zip(*verdicts, strict=True)) if verdicts[1:] else verdicts[0]
+        label, *rest = (part.cpu().numpy() for part in joined)
         return Certificate(self.classes_[label], *rest)
 
     def certify(self, X: Any) -> Certificate:

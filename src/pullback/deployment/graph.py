@@ -79,19 +79,19 @@ def _reduction(kind: str) -> Callable[[Value, int], Value]:
 
 
 class Value:
-    """A tensor in a `Graph`. The methods that end in an underscore return a new one too."""
+    """A tensor in a `Graph`."""
 
     def __init__(self, graph: Graph, name: str) -> None:
         self.graph, self.name = graph, name
 
-    __add__ = __radd__ = add_ = _operator("Add")
-    __mul__ = __rmul__ = mul_ = _operator("Mul")
+    __add__ = __radd__ = _operator("Add")
+    __mul__ = __rmul__ = _operator("Mul")
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
     __truediv__, __matmul__, __neg__ = _operator("Div"), _operator("MatMul"), _operator("Neg")
     __lt__, __le__, __gt__ = _operator("Less"), _operator("LessOrEqual"), _operator("Greater")
     __and__, __or__, __invert__ = _operator("And"), _operator("Or"), _operator("Not")
-    sqrt = sqrt_ = _operator("Sqrt")
-    abs, log, sign, isnan = map(_operator, ("Abs", "Log", "Sign", "IsNaN"))
+    abs = __abs__ = _operator("Abs")
+    sqrt, log, sign, isnan = map(_operator, ("Sqrt", "Log", "Sign", "IsNaN"))
     maximum, minimum, eq = map(_operator, ("Max", "Min", "Equal"))
     sum, amin, amax = map(_reduction, ("ReduceSum", "ReduceMin", "ReduceMax"))
 
@@ -137,8 +137,6 @@ class Value:
         raised = self if min is None else self.maximum(min)
         return raised if max is None else raised.minimum(max)
 
-    clamp_ = clamp
-
-    def copysign_(self, other: Value) -> Value:
+    def copysign(self, other: Value) -> Value:
         """Negate this value, which is not negative, where `other` is."""
         return (-self).where(other < 0, self)

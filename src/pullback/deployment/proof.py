@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback.deployment.graph import Graph, Value
-from pullback.manifolds.certificate import PROGRESS, Prover, anchored_bound, dual_radius
+from pullback.manifolds.certificate import Prover, dual_radius
 from pullback.manifolds.charts import Charts
 
 
@@ -75,14 +75,8 @@ def prove(prover: Prover, x: Any, movable: Any) -> tuple[Value, Value]:
     A = ((s - t) * (s - t)).sum(1) + margin
     length2 = total - (s * s).sum(1) + A
 
-    def against(x: Any, own: Any, rival: Any, slack: Any, movable: Any) -> Value:
-        last, radius, live = None, slack * 0, slack > 0
-        for _ in range(prover.n_anchors):
-            last = anchored_bound(charts, prover.box, x, own, rival, slack, movable, last)
-            found: Any = last.radius
-            live &= found > radius  # false for NaN too
-            radius, live = found.where(live, radius), live & (found > PROGRESS * radius)
-        return radius
+    def against(*pairs: Any) -> Value:
+        return list(prover.rounds(charts, *pairs))[-1][0]
 
     first = (g * g / length2).where(is_rival, math.inf).argmin()
     radius = against(x, winner, first, slack, movable).minimum(size)

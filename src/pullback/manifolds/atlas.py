@@ -26,6 +26,7 @@ from pullback.manifolds.charts import Charts
 from pullback.manifolds.covering import MAX_CHARTS, cover
 from pullback.manifolds.refinement import Recipe, Rows, Setting, refine
 from pullback.manifolds.selection import choose
+from pullback.manifolds.single import Single
 from pullback.manifolds.subspace import Subspace
 
 _MAX_ROWS = 200_000  # the schedule would visit no more than this twice
@@ -158,6 +159,7 @@ class Atlas(Manifold):
 
     def _set_refined(self, charts: Charts) -> None:
         self.refined_, self.prover_ = charts, Prover(charts, self._box)
+        self._single = Single.of(self.origin_, self.faithful_, self.prover_)
 
     def _clipped(self, x: Tensor) -> Tensor:
         # Clipping brings no two rows further apart, so a radius proved in the box holds outside it.
@@ -175,11 +177,15 @@ class Atlas(Manifold):
 
     def project(self, x: Tensor) -> Projection:
         """Classify by the refined charts, then land on that class's nearest faithful chart."""
+        if self._single and len(x) == 1 and not x.requires_grad:
+            return self._single(x)
         x = x - self.origin_
         return self._landing(x, self.refined_.nearest(self._clipped(x)))
 
     def certify(self, x: Tensor, movable: Tensor | None = None) -> Projection:
         """Project, and prove a radius for changes to the `movable` coordinates."""
+        if self._single and len(x) == 1:
+            return self._single(x.detach(), movable, prove=True)
         x = x.detach() - self.origin_
         return self._landing(x, *self.prover_(self._clipped(x), movable))
 

@@ -1,24 +1,34 @@
 """Prove how far a row can move before a chart of another class becomes the nearest.
 
-The proof is in ``docs/certificate.md``.
+The proof is in ``docs/certificate.md``. Its arithmetic is written once, and runs on tensors, on the
+NumPy arrays of `single`, and on the values of an ONNX graph.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from pullback.manifolds.charts import Charts, blocks
 
 ORTHONORMAL_TOLERANCE = 1e-13
 _ANCHORS = 3  # a fourth certified no more rows on four tables
 _ANCHORS_IN_BOX = 5  # each also corrects which coordinates the box blocks
-PROGRESS = 1.03  # an anchor that gains less than this is the last
+_PROGRESS = 1.03  # an anchor that gains less than this is the last
 _TINY = 1e-30
+_FOR_TENSORS = SimpleNamespace(
+    sqrt=lambda a: a.sqrt(),
+    maximum=lambda a, b: a.clamp(min=b),
+    copysign=lambda a, b: a.copysign(b),
+    where=lambda condition, a, b: a.where(condition, b),
+    vecdot=torch.linalg.vecdot,
+)
 
 
 class Bound(NamedTuple):
@@ -29,6 +39,11 @@ class Bound(NamedTuple):
     multiplier: Tensor
 
 
+def operations(values: Any) -> Any:
+    """Return NumPy for an array, and else the few of its functions that the proof calls."""
+    return np if isinstance(values, np.ndarray) else _FOR_TENSORS
+
+
 def dual_radius(g: Tensor, length2: Tensor, A: Tensor, rounds: int = 2) -> tuple[Tensor, Tensor]:
     """Find a radius within which ``g + 2 v.e - |U e|^2`` stays positive, and its multiplier L.
 
@@ -36,31 +51,34 @@ def dual_radius(g: Tensor, length2: Tensor, A: Tensor, rounds: int = 2) -> tuple
     ``|e|^2 < (g - A / (L - 1) - B / L) / L`` and any L > 1. Each round improves L.
     Where g is negative the radius is too, and estimates the way back to the boundary.
     """
-    length, lead = length2.sqrt(), g.clamp(min=0)
-    radius = g.abs() / (length + (length2 + lead).sqrt_())
-    B, root, share = length2 - A, A.sqrt(), A / length2
+    xp = operations(g)
+    length, lead = xp.sqrt(length2), xp.maximum(g, 0.0)
+    radius = abs(g) / (length + xp.sqrt(length2 + lead))
+    B, root, share = length2 - A, xp.sqrt(A), A / length2
     for _ in range(rounds):
-        r = radius.clamp(min=1e-15)
-        L = torch.maximum(1 + root / r, length / r + share).clamp_(min=1.0001)
-        radius = radius.maximum(((lead - A / (L - 1) - B / L) / L).clamp_(min=0).sqrt_())
-    return radius.copysign_(g), L
+        r = xp.maximum(radius, 1e-15)
+        L = xp.maximum(xp.maximum(1.0 + root / r, length / r + share), 1.0001)
+        radius = xp.maximum(radius, xp.sqrt(xp.maximum((lead - A / (L - 1.0) - B / L) / L, 0.0)))
+    return xp.copysign(radius, g), L
 
 
 def bound(charts: Charts, rival: Tensor, g: Tensor, v: Tensor, rounds: int = 2) -> Bound:
     """Apply `dual_radius` with the tangents of each `rival`."""
-    length2, tangent = vecdot(v, v).add_(_TINY), charts.along(rival, v)
-    radius, L = dual_radius(g, length2, vecdot(tangent, tangent), rounds)
+    xp = operations(g)
+    length2, tangent = xp.vecdot(v, v) + _TINY, charts.along(rival, v)
+    radius, L = dual_radius(g, length2, xp.vecdot(tangent, tangent), rounds)
     if not charts.dimension:
-        radius = g / (2 * length2.sqrt())  # between two points the gap is linear
-    direction = charts.combine(rival, tangent / (L[:, None] - 1)).add_(v)
-    size = -radius / vecdot(direction, direction).add_(_TINY).sqrt_()
-    return Bound(radius, direction.mul_(size[:, None]), L)
+        radius = g / (2 * xp.sqrt(length2))  # between two points the gap is linear
+    change = charts.combine(rival, tangent / (L[:, None] - 1.0))
+    change += v
+    change *= (-radius / xp.sqrt(xp.vecdot(change, change) + _TINY))[:, None]
+    return Bound(radius, change, L)
 
 
 def gap(own: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
     """Return ``g = d_j^2 - d_w^2`` and ``v = p_w - p_j``, from ``x - p_w`` and ``x - p_j``."""
     v = rival - own
-    return vecdot(v, rival + own), v
+    return operations(v).vecdot(v, rival + own), v
 
 
 def blocked(slope: Tensor, L: Tensor, below: Tensor, above: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,18 +103,14 @@ def anchored_bound(
 ) -> Bound:
     """Bound the gap from an anchor: the row itself, or the worst point of the `last` bound."""
     g, slope = gap(*charts.residuals(own, rival, x if last is None else x + last.change))
-    v = slope
+    v, vecdot = slope, operations(g).vecdot
     if last is not None:
         # Rewrite the bound about the anchor as one about the row.
         slide = charts.along(rival, last.change)
-        g = g - 2 * vecdot(v, last.change) - vecdot(slide, slide)
+        g = g - 2.0 * vecdot(v, last.change) - vecdot(slide, slide)
         v = v + charts.combine(rival, slide)
     if box is not None:
-        L = (
-            (2 * vecdot(v, v) / g.clamp(min=slack)).clamp_(min=1)
-            if last is None
-            else last.multiplier
-        )
+        L = last.multiplier if last else (2 * vecdot(v, v) / g.clamp(min=slack)).clamp(min=1)
         m, least = blocked(slope, L, -x + box[0], -x + box[1])
         g, v = g + 2 * least, v - m  # for a fixed coordinate, `least` errs on the safe side
     if movable is None:
@@ -120,9 +134,24 @@ class Prover:
         classes = torch.arange(int(charts.labels.max()) + 1, device=charts.labels.device)
         self._allies = torch.where(classes[:, None] == charts.labels, torch.inf, 0.0).double()
 
-    def slack(self, size: Tensor) -> Tensor:
+    def slack(self, size: Any) -> Any:
         """Return the margin for rounding, where `size` is a row's length plus `extent`."""
         return self._rounding * size * size + _TINY
+
+    def rounds(
+        self, charts: Any, x: Any, own: Any, rival: Any, slack: Any, movable: Any
+    ) -> Iterator[tuple[Any, Any]]:
+        """Do as `against` does, for arrays or graph values, but never drop a pair.
+
+        After each anchor, it yields the radii and a mask of those that may still grow.
+        """
+        last, live, radius, xp = None, slack > 0, slack * 0, operations(x)
+        for _ in range(self.n_anchors):
+            last = anchored_bound(charts, self.box, x, own, rival, slack, movable, last)
+            found = last.radius
+            live = live & (found > radius)  # false for NaN too
+            radius, live = xp.where(live, found, radius), live & (found > _PROGRESS * radius)
+            yield radius, live
 
     def __call__(self, x: Tensor, movable: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return each row's nearest chart and its radius, the least over all rival charts."""
@@ -189,7 +218,7 @@ class Prover:
             last = anchored_bound(self.charts, self.box, x, own, rival, slack, movable, last)
             found, before = last.radius.nan_to_num(nan=0.0), radius[live]
             radius[live] = before.maximum(found)
-            keep = ((found > PROGRESS * before) & (found < enough)).nonzero()[:, 0]
+            keep = ((found > _PROGRESS * before) & (found < enough)).nonzero()[:, 0]
             if not len(keep):
                 break
             if len(keep) < len(live):

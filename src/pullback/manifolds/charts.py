@@ -158,7 +158,8 @@ class Charts:
         )
 
     @cached_property
-    def _by_class(self) -> dict[int, tuple[Tensor, Charts]]:
+    def by_class(self) -> dict[int, tuple[Tensor, Charts]]:
+        """Each class's charts, and their numbers here."""
         groups = {c: (self.labels == c).nonzero()[:, 0] for c in self.labels.unique().tolist()}
         return {label: (index, self[index]) for label, index in groups.items()}
 
@@ -168,6 +169,6 @@ class Charts:
         sorted_labels, order = labels.sort()
         present, counts = sorted_labels.unique_consecutive(return_counts=True)
         for label, rows in zip(present.tolist(), order.split(counts.tolist()), strict=True):
-            index, charts = self._by_class[label]
+            index, charts = self.by_class[label]
             nearest[rows] = index[charts.nearest(x.index_select(0, rows))]
         return nearest
