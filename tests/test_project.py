@@ -62,3 +62,17 @@ def test_files_of_format_1_still_open(name):
     np.testing.assert_allclose(defense.transform(X)["weight"], recorded["weight"], rtol=1e-3)
     if "radius" in recorded:
         assert (defense.certify(X).radius >= np.array(recorded["radius"]) - 1e-6).all()
+
+
+@pytest.mark.parametrize("name", ["images", "xgboost"])
+def test_files_of_format_2_still_open(name):
+    """Like those of format 1, these are never remade."""
+    folder = ROOT / "tests" / "fixtures"
+    recorded = json.loads((folder / f"format2_{name}.json").read_text())
+    defense = pb.load(folder / f"format2_{name}.pullback")
+    result = defense.certify(np.array(recorded["rows"]))
+    assert (defense.estimator_ is None) == (name == "images")
+    assert result.label.tolist() == recorded["label"]
+    assert result.flagged.tolist() == recorded["flagged"]
+    np.testing.assert_allclose(result.distance, recorded["distance"], atol=1e-6)
+    assert (result.radius >= np.array(recorded["radius"]) - 1e-6).all()
