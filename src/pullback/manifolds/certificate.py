@@ -192,6 +192,8 @@ class Prover:
         pairs = (spare.addcmul_(length2, r2, value=-4) < 0).nonzero(as_tuple=True)
         close = dual_radius(g[pairs], length2[pairs], A[pairs])[0] < radius[pairs[0]]
         owners, rivals = pairs[0][close], pairs[1][close]
+        order = rivals.argsort()  # a block then reads fewer charts
+        owners, rivals = owners[order], rivals[order]
         for some in blocks(owners, 4 * x.shape[1], at_least=256) if len(owners) else ():
             row = owners[some]
             free = None if movable is None else movable[row]

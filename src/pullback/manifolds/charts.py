@@ -14,6 +14,7 @@ from torch.nn.functional import embedding_bag
 # Numbers in the largest temporary. On a CPU it should stay in cache; a GPU wants few launches.
 _CPU_BLOCK = 1 << 18
 _GPU_BLOCK = 1 << 26
+_LARGE_CHART = 1 << 12  # numbers in its tangents, past which rows are grouped by their chart
 
 
 def blocks(x: Tensor, width: int, at_least: int = 1) -> Iterator[slice]:
@@ -21,6 +22,14 @@ def blocks(x: Tensor, width: int, at_least: int = 1) -> Iterator[slice]:
     size = max(at_least, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // max(width, 1))
     size = math.ceil(len(x) / max(round(len(x) / size), 1)) or 1  # no small block at the end
     return (slice(start, start + size) for start in range(0, max(len(x), 1), size))
+
+
+def _grouped_product(index: Tensor, rows: Tensor, matrices: Tensor) -> Tensor:
+    """Return ``rows[i] @ matrices[index[i]]``, reading each matrix once."""
+    ranked, order = index.sort(stable=True)
+    present, counts = ranked.unique_consecutive(return_counts=True)
+    groups = zip(rows.index_select(0, order).split(counts.tolist()), present.tolist(), strict=True)
+    return torch.cat([group @ matrices[j] for group, j in groups]).index_select(0, order.argsort())
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +122,14 @@ class Charts:
             tangent.addcmul_(s.sub_(t), s)
         return normal.add_(tangent), tangent
 
+    def _groups(self, index: Tensor) -> bool:
+        _, k, d = self.tangents.shape
+        return k * d >= _LARGE_CHART and index.is_cpu and len(index) > 0
+
     def along(self, index: Tensor, vectors: Tensor) -> Tensor:
         """Return ``U v`` for each chart in `index` and its own vector, shaped (n, k)."""
+        if self._groups(index):
+            return _grouped_product(index, vectors, self.tangents.mT)
         parts = [
             torch.bmm(vectors[rows, None], self.tangents.index_select(0, index[rows]).mT)[:, 0]
             for rows in blocks(vectors, self.tangents[0].numel())
@@ -125,6 +140,8 @@ class Charts:
         """Return ``U't`` for each chart in `index` and its own coordinates, shaped (n, d)."""
         if not self.dimension:
             return self.centres.new_zeros(len(index), self.centres.shape[1])
+        if self._groups(index):
+            return _grouped_product(index, weights, self.tangents)
         # A weighted look-up, which never copies the tangents of each row's chart.
         table = self.tangents.flatten(0, 1)
         return embedding_bag(
