@@ -23,6 +23,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import pullback as pb
 from pullback.deployment.onnx import export
+from pullback.training import project_simplex
 
 # The usual number of rows, the columns and the classes.
 SHAPES = {
@@ -271,7 +272,7 @@ def singles():
             lambda: ripser(circles),
         ),
         "project_simplex, 100,000 rows": (
-            lambda: pb.training.project_simplex(v),
+            lambda: project_simplex(v),
             "sorting them",
             lambda: v.sort(),
         ),

@@ -1,5 +1,7 @@
 """The ``pullback`` command. Each subcommand imports what it needs when it runs."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -46,6 +48,10 @@ def _tidy_when_terminated() -> Iterator[None]:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command, and turn bad input into one line and a non-zero exit."""
+    if arguments is None:  # the process is ours
+        # Searching torch's and SciPy's new objects for cycles takes a quarter of a short run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     errors = Console(stderr=True)
     with warnings.catch_warnings(), _tidy_when_terminated():
         warnings.showwarning = lambda message, *_, **__: say(errors, f"warning: {message}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pullback.data.scale import Scale
-from pullback.data.schema import UNSEEN, Schema, as_rows
+from pullback.data.schema import UNSEEN, Rows, Schema, as_rows
 
 MAX_VECTOR_WIDTH = 50_000
 _MAX_LEVELS = 12  # a column with so few values takes no others
@@ -141,6 +142,11 @@ class Codec:
         movable = torch.zeros_like(vectors, dtype=torch.bool)
         movable[:, : len(self.schema.numeric)] = present[:, self.schema.numeric]
         return Encoded(vectors, movable, unreadable)
+
+    def blocks(self, X: Any, outputs: int = 0) -> Iterator[tuple[Tensor, Rows]]:
+        """Yield the cells of blocks of bounded size, on this device, each with its rows."""
+        for rows in self.schema.blocks(X, outputs):
+            yield self.schema.cells(rows).to(self.low.device), rows
 
     def vectors(self, X: Any) -> Tensor:
         """Map the user's rows to vectors."""

@@ -24,7 +24,7 @@ from torch import Tensor
 UNSEEN = -1
 MAX_COLUMNS = 50_000
 MAX_CATEGORIES = 2_000  # in one column
-_BLOCK_CELLS = 1 << 21
+_BLOCK_CELLS = 1 << 20
 
 Rows: TypeAlias = np.ndarray | pd.DataFrame | Tensor
 
@@ -163,10 +163,10 @@ class Schema:
         """Return a column's name, or its position when it has none."""
         return column if self.names is None else self.names[column]
 
-    def blocks(self, X: Any) -> Iterator[Rows]:
-        """Cut rows into blocks whose cells and one-hot vectors take bounded memory."""
-        rows = as_rows(X)
-        size = max(_BLOCK_CELLS // (self.width + sum(map(len, self.categories.values()))), 256)
+    def blocks(self, X: Any, outputs: int = 0) -> Iterator[Rows]:
+        """Cut rows so that their cells, one-hot vectors and `outputs` take bounded memory."""
+        rows, width = as_rows(X), self.width + sum(map(len, self.categories.values())) + outputs
+        size = max(_BLOCK_CELLS // width, 256)
         return (take(rows, slice(i, i + size)) for i in range(0, max(len(rows), 1), size))
 
     def columns_in(self, X: Rows) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ from sklearn.utils import Tags, check_consistent_length, check_scalar
 from torch import Tensor, nn
 
 from pullback.data.codec import Codec
-from pullback.data.schema import Rows, Schema, as_labels, as_rows, concatenate
+from pullback.data.schema import Schema, as_labels, as_rows, concatenate
 from pullback.data.warps import RandomWarp
 from pullback.defense import storage
 from pullback.defense.classifier import Classifier, needs_fitting
@@ -186,14 +186,9 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
             raise NotFittedError("This Defense is not fitted yet; call fit first.")
         return self.guard_
 
-    def _blocks(self, X: Any) -> Iterator[tuple[Tensor, Rows]]:
-        codec = self._guard.codec
-        for rows in codec.schema.blocks(X):
-            yield codec.schema.cells(rows).to(codec.low.device), rows
-
     @torch.no_grad()
     def _judge(self, X: Any, prove: bool = False) -> Certificate:
-        verdicts = [self.guard_.judge(cells, prove) for cells, _ in self._blocks(X)]
+        verdicts = [self.guard_.judge(cells, prove) for cells, _ in self._guard.codec.blocks(X)]
         joined = map(torch.cat, zip(*verdicts, strict=True)) if verdicts[1:] else verdicts[0]
         label, *rest = (part.cpu().numpy() for part in joined)
         return Certificate(self.classes_[label], *rest)
@@ -221,18 +216,17 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     @torch.no_grad()
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return probabilities shaped (n_rows, n_classes), in the order of `classes_`."""
-        logits = [self.guard_.logits(cells) for cells, _ in self._blocks(X)]
-        return torch.cat(logits).softmax(1).cpu().numpy()
+        blocks = self._guard.codec.blocks(X, len(self.classes_))
+        return (
+            torch.cat([self.guard_.logits(cells).softmax(1) for cells, _ in blocks]).cpu().numpy()
+        )
 
     @torch.no_grad()
     def transform(self, X: Any) -> Any:
         """Return the rows pulled back and snapped to legal values, in X's own form and units."""
-        schema = self._guard.codec.schema
+        codec, pull_back = self._guard.codec, self._guard.pull_back
         return concatenate(
-            [
-                schema.rows_like(self.guard_.pull_back(cells), rows)
-                for cells, rows in self._blocks(X)
-            ]
+            [codec.schema.rows_like(pull_back(cells), rows) for cells, rows in codec.blocks(X)]
         )
 
     def as_module(self) -> nn.Module:

@@ -173,8 +173,9 @@ class GuardModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map rows shaped (n_rows, ...) to logits shaped (n_rows, n_classes)."""
-        codec = self.guard.codec
-        logits = self.guard.logits(codec.schema.cells(x).to(codec.low.device))
         dtype = x.dtype if x.is_floating_point() else torch.float32
         # Attack libraries subtract logits, so they must be finite in the caller's type.
-        return logits.clamp(min=-math.sqrt(torch.finfo(dtype).max)).to(x.device, dtype)
+        least = -math.sqrt(torch.finfo(dtype).max)
+        guard = self.guard
+        parts = (guard.logits(cells) for cells, _ in guard.codec.blocks(x, guard.n_classes))
+        return torch.cat([part.clamp(min=least).to(x.device, dtype) for part in parts])

@@ -14,6 +14,7 @@ from torch.nn.functional import embedding_bag
 # Numbers in the largest temporary. On a CPU it should stay in cache; a GPU wants few launches.
 _CPU_BLOCK = 1 << 18
 _GPU_BLOCK = 1 << 26
+_CLASS_OVERHEAD = 80_000  # numbers that can be gathered in the time it takes to start a product
 _LARGE_CHART = 1 << 12  # numbers in its tangents, past which rows are grouped by their chart
 
 
@@ -180,8 +181,20 @@ class Charts:
         groups = {c: (self.labels == c).nonzero()[:, 0] for c in self.labels.unique().tolist()}
         return {label: (index, self[index]) for label, index in groups.items()}
 
+    @cached_property
+    def _members(self) -> Tensor:
+        """The numbers of each class's charts, with repeats to make the rows equally long."""
+        sizes = self.labels.bincount()
+        turns = torch.arange(int(sizes.max()), device=sizes.device) % sizes.clamp(min=1)[:, None]
+        return self.labels.argsort(stable=True)[(sizes.cumsum(0) - sizes)[:, None] + turns]
+
     def nearest_of_class(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return the index of each row's nearest chart among those with the row's label."""
+        (n_classes, most), (n, d) = self._members.shape, x.shape
+        if n * most * (self.dimension + 4) * d < _CLASS_OVERHEAD * min(n, n_classes):
+            candidates = self._members[labels]
+            misses = self.locate(candidates.flatten(), x.detach().repeat_interleave(most, 0))[0]
+            return candidates.gather(1, misses.norm(dim=1).view(n, most).argmin(1, True))[:, 0]
         nearest = torch.empty_like(labels)
         sorted_labels, order = labels.sort()
         present, counts = sorted_labels.unique_consecutive(return_counts=True)

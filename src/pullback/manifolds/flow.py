@@ -39,7 +39,7 @@ class Flow(SearchedManifold):
         "paper" is the recipe of Jang, Jha and Jha (2020): Real NVP, Gaussians on a circle, and 100
         steps of Adam on ``|G(z) - q| + max p - p(z)`` from a random start in each component.
     steps : int, optional
-        Training steps: by default 1,500, and 30,000 for the preset.
+        Training steps: by default 200 and one a row, up to 1,500; 30,000 for the preset.
     turn : float
         Rotates the preset's latent, in radians. The default latent has no alignment.
 
@@ -101,7 +101,8 @@ class Flow(SearchedManifold):
     def _train(self, x: Tensor, design: latents.Design, jitter: float, task: Task) -> None:
         """Maximise the likelihood, of each row's own component where that is known."""
         network, generator, component = self.network_, task.generator, design.component
-        steps = (30_000 if self.preset else 1500) if self.steps is None else self.steps
+        usual = 30_000 if self.preset else min(200 + len(x), 1500)
+        steps = usual if self.steps is None else self.steps
         batch = 100 * self.n_classes_ if self.preset else 256
         odds = torch.ones(len(x), device=x.device)
         if self.preset and component is not None:
