@@ -65,7 +65,7 @@ def test_a_defence_decides_which_columns_are_text(tmp_path):
 
 
 def test_blocks_equal_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("pullback.data.files._BLOCK_CELLS", 8)
+    monkeypatch.setattr("pullback.data.grid._BLOCK_CELLS", 8)
     (tmp_path / "t.csv").write_text(FORMS["decimal commas"])
     blocks = list(Reader(schema=Schema.infer(TABLE)).blocks(tmp_path / "t.csv"))
     assert max(map(len, blocks)) == 2
@@ -102,3 +102,10 @@ def test_identifiers_are_left_out_with_a_note(tmp_path, mixed):
     assert list(rows.features().X) == list(mixed[0])
     assert len(rows.features().notes) == 3
     assert "owner_id" in rows.features(keep=["owner_id"]).X
+
+
+def test_plain_columns_vote_on_the_mark_and_a_late_oddity_is_read(tmp_path):
+    table = read(tmp_path, 'a,b,c\n0.5,"1,250",1\n?,7,true\n1e3,8,12%\n')
+    expected = {"a": [0.5, np.nan, 1000], "b": [1250.0, 7, 8], "c": [1, 1, 0.12]}
+    pd.testing.assert_frame_equal(table, pd.DataFrame(expected))
+    assert read(tmp_path, "a,b\n").shape == (0, 2)

@@ -9,19 +9,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from pullback.data import arrays, layout, numbers, parquet
 from pullback.data.codec import Codec
+from pullback.data.grid import Grid
 from pullback.data.schema import MAX_COLUMNS, UNSEEN, Rows, Schema, positions
-
-_BLOCK_CELLS = 1 << 20
 
 
 @contextmanager
@@ -95,15 +91,12 @@ class Reader:
         if width > MAX_COLUMNS + 1:
             raise ValueError(f"has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
         names = self._names(header, width)
-        parts = _text_blocks(rows, names)
-        for text in [pd.concat(parts)] if whole else parts:
-            kinds = self._kinds(names)
-            free = [name for name, kind in kinds.items() if kind in ("numbers", "unknown")]
-            mark = decimal or numbers.find_decimal(text[free], commas_likely=delimiter == ";")
+        grids, kinds = Grid.blocks(rows, names), self._kinds(names)
+        for grid in [Grid.join(list(grids))] if whole else grids:
+            table, mark = _parse(grid, kinds, decimal, commas_likely=delimiter == ";")
             if mark == ",":
                 decimal = mark  # a later block may hold only cells such as 1,250
-            table = {name: _column(text[name], kind, mark) for name, kind in kinds.items()}
-            yield pd.DataFrame(table, index=text.index)
+            yield table
 
     def _names(self, header: list[str] | None, width: int) -> list[str]:
         if header is not None:
@@ -162,6 +155,26 @@ def find_column(wanted: str, names: Sequence[Any]) -> Any:
     raise ValueError(f"has no column {wanted!r}; its columns are {shown}.")
 
 
+def _parse(
+    grid: Grid, kinds: dict[str, Any], decimal: str | None, commas_likely: bool
+) -> tuple[pd.DataFrame, str]:
+    """Read each column as its kind. Return the table and the decimal mark.
+
+    With `commas_likely`, as in a file with semicolons, 1.234 alone does not settle the mark.
+    """
+    free = [name for name, kind in kinds.items() if kind in ("numbers", "unknown")]
+    plain = grid.plain_numbers(free)
+    text = grid.text([name for name in kinds if name not in plain])
+    # Only a comma puts the mark in doubt, and then the plain columns have their say too.
+    if decimal is None and (commas_likely or numbers.has_commas(text.filter(free))):
+        decimal = numbers.find_decimal(grid.text(free))
+    if decimal == ",":
+        plain, text = plain[[]], grid.text(list(kinds))
+    decimal = decimal or "."
+    others = {name: _column(column, kinds[str(name)], decimal) for name, column in text.items()}
+    return pd.concat([plain, pd.DataFrame(others, grid.lines)], axis=1)[list(kinds)], decimal
+
+
 def _column(text: pd.Series, kind: Any, decimal: str) -> pd.Series:
     if kind == "raw":
         return text
@@ -170,24 +183,6 @@ def _column(text: pd.Series, kind: Any, decimal: str) -> pd.Series:
         if values is not None:
             return values
     return numbers.as_text(text, kind if isinstance(kind, list) else None)
-
-
-def _text_blocks(rows: Iterator[layout.Line], names: list[str]) -> Iterator[pd.DataFrame]:
-    """Yield stripped text, indexed by line number."""
-    width, size = len(names), max(_BLOCK_CELLS // len(names), 1)
-    while True:
-        block = list(islice(rows, size))
-        for number, cells in block:
-            if len(cells) != width:
-                raise ValueError(
-                    f"line {number} has {len(cells)} cells, but the table has {width}."
-                )
-        table = pa.array([cells for _, cells in block], pa.list_(pa.string(), width))
-        columns = [pc.utf8_trim_whitespace(pc.list_element(table, i)) for i in range(width)]
-        text = pa.table(columns, names=names).to_pandas()
-        yield text.set_axis([number for number, _ in block])
-        if len(block) < size:
-            return
 
 
 def inert(value: Any) -> Any:

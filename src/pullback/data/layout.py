@@ -15,7 +15,8 @@ from pullback.data.numbers import MISSING, is_number
 from pullback.data.schema import loose
 
 Line = tuple[int, list[str]]  # a line number and its cells
-_SAMPLE = 200
+_SAMPLE = 200  # lines
+_SAMPLE_CELLS = 20_000
 _DELIMITERS = "\t", ";", "|", ",", " "  # on a tie the first wins: commas may be decimal marks
 
 
@@ -87,7 +88,8 @@ def _is_header(first: list[str], below: list[list[str]], expected: Sequence[str]
     named = [cell for cell in first if cell]
     if len(named) > 2 and named[:-1] == [str(i) for i in range(len(named) - 1)]:
         return True  # pandas' default names
-    body = pd.DataFrame(below, columns=range(len(first)), dtype=str)
+    below = below[: max(_SAMPLE_CELLS // len(first), 20)]
+    body = pd.DataFrame(below, columns=range(len(first)), dtype=object)
     cells = pd.Series(first, dtype=str)
     recurs = (body == cells).any()
     is_word = ~is_number(cells) & ~cells.isin(MISSING)

@@ -56,13 +56,13 @@ def is_number(text: pd.Series) -> pd.Series:
     return parse(text, ".")[0].notna() | parse(text, ",")[0].notna()
 
 
-def find_decimal(columns: pd.DataFrame, commas_likely: bool) -> str:
-    """Choose the decimal mark that reads more cells. The index holds line numbers.
+def has_commas(columns: pd.DataFrame) -> bool:
+    """Tell whether any cell holds a comma."""
+    return any(text.str.contains(",").any() for _, text in columns.items())
 
-    With `commas_likely`, as in a file with semicolons, 1.234 alone does not settle it.
-    """
-    if not commas_likely and not any(c.str.contains(",").any() for _, c in columns.items()):
-        return "."
+
+def find_decimal(columns: pd.DataFrame) -> str:
+    """Choose the decimal mark that reads more cells. The index holds line numbers."""
     votes, doubt = {".": 0, ",": 0}, None
     for name, text in columns.items():
         (point, no_point), (comma, no_comma) = parse(text, "."), parse(text, ",")

@@ -196,6 +196,10 @@ class Schema:
             return X.flatten(1).double()
         if not self.categories and isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
             return torch.from_numpy(X.reshape(len(X), self.width).astype(np.float64, order="C"))
+        if not self.categories and isinstance(X, pd.DataFrame):
+            chosen = X if columns == list(range(X.shape[1])) else X.iloc[:, columns]
+            if all(isinstance(t, np.dtype) and t.kind in "biuf" for t in set(chosen.dtypes)):
+                return torch.from_numpy(np.array(chosen.to_numpy(np.float64), order="C"))
         frame = pd.DataFrame(X.detach().cpu().numpy() if isinstance(X, Tensor) else X)
         cells = np.empty((len(frame), self.width))
         for column, position in enumerate(columns):
