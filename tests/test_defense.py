@@ -205,3 +205,15 @@ def test_samples_lie_on_their_class(quick):
 def test_bad_input_is_named(quick, mixed, settings, change, message):
     with pytest.raises(ValueError, match=message):
         quick(**settings).fit(mixed[0].assign(**change), mixed[1])
+
+
+def test_a_wide_table_keeps_the_direction_of_a_small_class(quick):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(1200, 300)), np.arange(1200) % 2
+    X[:, 200:] *= 0.01
+    X[:, 0] += 8 * y
+    y[::100], X[::100, -1] = 2, 4  # less variance than any of 200 other columns
+    defense = quick(epsilon=0.5, scale=None).fit(X[:600], y[:600])
+    charts = defense.manifold_.refined_
+    assert torch.linalg.matrix_rank(charts.tangents.flatten(0, 1)) < 140
+    assert (charts.centres[charts.labels == 2, -1] > 3).all()

@@ -30,7 +30,7 @@ from pullback.manifolds.single import Single
 from pullback.manifolds.subspace import Subspace
 
 _MAX_ROWS = 200_000  # the schedule would visit no more than this twice
-_SUBSPACE = 200  # directions, for images with over a quarter more pixels than this
+_IMAGE_SPAN, _TABLE_SPAN = 200, 128  # principal directions
 _TRIAL_SHARE = 0.2  # of the steps, for each setting that is tried
 
 
@@ -110,9 +110,7 @@ class Atlas(Manifold):
             return refine(charts, rows, recipe, count, task.generator, progress)
 
         augment = None if task.augment is None else partial(self._augmented, task)
-        is_wide = task.box is not None and x.shape[1] > 1.25 * _SUBSPACE > 2 * (self.dimension or 0)
-        span = Subspace.leading(x, _SUBSPACE, task.generator) if is_wide else Subspace()
-        setting = Setting(augment, self._box, span)
+        setting = Setting(augment, self._box, self._subspace(x, y, task))
         recipe = Recipe(task.epsilon or natural_epsilon(), y.new_zeros(self.n_classes_))
         if steps:
             kept = None if movable is None else movable[~held_out]
@@ -136,11 +134,23 @@ class Atlas(Manifold):
         origin = self.origin_.to(x)
         return task.augment(x + origin, task.generator) - origin
 
+    def _subspace(self, x: Tensor, y: Tensor, task: Task) -> Subspace:
+        """Choose the directions in which the refined charts of wide rows will lie."""
+        d, k = x.shape[1], self.dimension or 0
+        if task.box is not None and d > 1.25 * _IMAGE_SPAN > 2 * k:
+            return Subspace.leading(x, _IMAGE_SPAN, task.generator)
+        is_plain = task.box is None and task.movable is None
+        if is_plain and d > 2 * (_TABLE_SPAN + self.n_classes_) and 2 * k < _TABLE_SPAN:
+            # A small class adds little variance, so its own direction could be left out.
+            means = torch.stack([x[y == label].mean(0) for label in y.unique()])
+            return Subspace.leading(x, _TABLE_SPAN, task.generator).including(means)
+        return Subspace()
+
     def _first_draft(self, rows: Rows, generator: torch.Generator) -> Charts:
         """Return the charts that refinement starts from. A boundary needs fewer than a surface."""
         span, count = rows.setting.span, self.n_charts
         d, k, shapeless = rows.x.shape[1], self.dimension, self.faithful_.dimension == 1
-        if span.basis is not None:
+        if span.basis is not None and self._box is not None:
             # Images gain more from the directions of a chart than from further charts.
             typical = len(rows.x) // self.n_classes_
             k = min(40, math.isqrt(typical)) if k is None else k

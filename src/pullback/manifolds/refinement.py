@@ -21,7 +21,7 @@ from pullback.manifolds.subspace import Subspace
 
 _RATES = 0.065, 0.015, 0.06  # for centres, tangents and the logarithms of half-widths
 _WIDE = 64  # columns, past which the rates and the noise shrink
-_IN_SUBSPACE = 0.25  # how far they shrink there
+_IN_PIXELS = 0.25  # how far they shrink for images
 _BATCH = 256
 _BLEND = 0.7  # the furthest that a row moves towards a neighbour
 _NOISE = 0.13  # added to each coordinate
@@ -108,7 +108,8 @@ def refine(
     centres, tangents = (charts.centres / epsilon).to(dtype), charts.tangents.to(dtype, copy=True)
     log_widths = (charts.half_widths / epsilon).clamp(min=0.05).log().to(dtype)
     # Adam moves every coordinate alike, so in wide rows each must move less.
-    narrow = min(1, math.sqrt(_WIDE / x.shape[1])) if span.basis is None else _IN_SUBSPACE
+    in_pixels, width = box is not None and span.basis is not None, centres.shape[1]
+    narrow = _IN_PIXELS if in_pixels else min(1, math.sqrt(_WIDE / width))
     rates = _RATES[0] * narrow, _RATES[1] * narrow**2, _RATES[2]
     optimiser = _Adam([centres, tangents, log_widths], rates)
 
@@ -121,7 +122,7 @@ def refine(
     draws = torch.multinomial(odds[rows.y], steps * batch, True, generator=generator)
     # Drawing fresh noise would take a tenth of the step; a random window of a pool is as good.
     pool = None
-    if span.basis is None:  # in pixels, noise only cost certified rows
+    if not in_pixels:  # there, noise only cost certified rows
         pool = x.new_empty(4096, x.shape[1]).normal_(generator=generator).mul_(_NOISE * narrow)
     for step, index in enumerate(draws.view(steps, batch)):
         remaining = 1 - step / steps
@@ -141,11 +142,12 @@ def refine(
             points.clamp_(*box)
 
         current = Charts(centres, tangents, log_widths.exp(), charts.labels)
-        distances = current.squared_distances(quick_span.lower(points))
+        lowered = quick_span.lower(points)
+        distances = current.squared_distances(lowered)
         distances += 1e4 * (uniform[2 * batch :] < _DROPOUT * remaining)
         pair = barriers.index_select(1, y).add_(distances).min(2).indices.flatten()
         if box is None:
-            found = boundary(current, points, pair, movable)
+            found = boundary(current, lowered, pair, movable)
         else:
             found = boundary_in_box(current, points, pair, box, quick_span)
         weight = pull(found.radius, slopes[y])

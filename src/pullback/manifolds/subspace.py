@@ -41,6 +41,11 @@ class Subspace:
             basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
         return cls(basis.T.contiguous())
 
+    def including(self, vectors: Tensor) -> Subspace:
+        """Add the directions of `vectors`, shaped (n, d)."""
+        assert self.basis is not None
+        return Subspace(torch.linalg.qr(torch.cat([self.basis, vectors]).T).Q.T.contiguous())
+
     def to(self, dtype: torch.dtype) -> Subspace:
         """Convert the basis."""
         return self if self.basis is None else Subspace(self.basis.to(dtype))

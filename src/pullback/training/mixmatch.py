@@ -29,7 +29,7 @@ class AdversarialMixMatch(Mixer):
     Parameters
     ----------
     model, num_classes, alpha, per_sample, xi, max_step, monotone, n_iters, third_weight, generator
-        As in `AdversarialMixup`, but the third weight is 0.08 by default.
+        As in `AdversarialMixup`, but the third weight is 0.08 by default, whatever the loss.
     augment : from a batch to a random variant of it; by default rows are used as they are
     n_augmentations : the variants of each unlabelled row
     temperature : guesses are raised to the power of its inverse

@@ -37,7 +37,8 @@ class AdversarialMixup(Mixer):
     monotone : keep a step only where the loss rose, for one more forward pass
     n_iters : the number of steps; 0 is plain Mix-up
     third_weight : that third row's weight at the batch's mean distance, and more if it is nearer
-        By default 0.17; but 0 with `epsilon`, `monotone` or one weight for the batch.
+        It is multiplied by exp(-mean loss). By default 0.24; but 0 with `epsilon`, `monotone` or
+        one weight for the batch.
     share : the part of the rows that the model runs on, and so what the attack costs
         By default half, and all of them with `epsilon`. The least mixed rows go first.
     epsilon : the L-infinity size of a step off the manifold, from the same backward pass
@@ -53,7 +54,7 @@ class AdversarialMixup(Mixer):
     (torch.Size([5, 4]), torch.Size([5, 3]))
     """
 
-    _usual_third_weight = 0.17
+    _usual_third_weight = 0.24
     _papers_own = MappingProxyType({"share": 1.0})
 
     _: KW_ONLY
@@ -114,7 +115,7 @@ class AdversarialMixup(Mixer):
     ) -> tuple[Virtual, Tensor | None]:
         """Return the attacked points, and each one's step off the manifold if there is one."""
         part = Virtual(start.index[rows], start.gamma[rows] if self.per_sample else start.gamma)
-        noise = None
+        noise, seen = None, list[Tensor]()
         if self.epsilon:
             source = torch.Generator(x.device).manual_seed(int(rng.integers(2**62)))
             noise = torch.empty_like(x[rows]).uniform_(-1, 1, generator=source) * self.epsilon
@@ -125,6 +126,7 @@ class AdversarialMixup(Mixer):
             if losses.shape[:1] != (len(points),):
                 raise ValueError("criterion must return a loss for each row: reduction='none'.")
             losses = losses.reshape(len(points), -1).sum(1)
+            seen.append(losses.detach())
             return losses if self.per_sample else losses.mean()
 
         found, gradient = self._attack()(self.model, loss, x, part)
@@ -132,8 +134,10 @@ class AdversarialMixup(Mixer):
         assert gradient is not None
         virtual = Virtual(start.index, gamma)
         if third := self.third_weight if self.epsilon else self._third_weight():
+            # A model that cannot yet fit the rows only loses accuracy from harder ones.
+            confidence = (-seen[0].mean()).exp().clamp(max=1)
             slopes = _lent(gradient, rows, start.blend(y))
-            virtual = virtual.with_steepest_row(x, slopes, third)
+            virtual = virtual.with_steepest_row(x, slopes, third * confidence)
         if noise is None:
             return virtual, None
         step = (noise + _OVERSTEP * self.epsilon * gradient.sign()).clamp(

@@ -92,7 +92,7 @@ class Virtual(NamedTuple):
             total = total.addcmul(weights[k], rows[self.index[:, k]])
         return total.to(rows.dtype) if rows.is_floating_point() else total
 
-    def with_steepest_row(self, x: Tensor, gradient: Tensor, weight: float) -> Virtual:
+    def with_steepest_row(self, x: Tensor, gradient: Tensor, weight: float | Tensor) -> Virtual:
         """Give each point one more anchor: a near row of `x` that lies up its `gradient`.
 
         It is a Frank-Wolfe step on the simplex of all rows, towards the row with the most rise for
