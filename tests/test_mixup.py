@@ -96,7 +96,7 @@ def test_the_third_row_is_the_steepest_and_rows_not_probed_borrow_their_class_gr
     mixed, soft = AdversarialMixup(model, 2, xi=0)(x, y, weight=1)
     assert [len(rows) for rows in seen] == [5]
     # The mean distance counts each row's own, which is 0. Each label has odds sigmoid(3 x).
-    weight = 0.24 * 8 / 9 * float((3 * seen[0][:, 0]).sigmoid().prod() ** (1 / 5))
+    weight = 0.3 * 8 / 9 * float((3 * seen[0][:, 0]).sigmoid().prod() ** (2 / 5))
     assert_close(mixed[:8], (1 - weight) * x[:8] + weight * x[8])
     assert_close(soft[:8], torch.tensor([[1 - weight, weight]] * 8))
     for settings in {"third_weight": 0}, {"monotone": True}, {"per_sample": False}:

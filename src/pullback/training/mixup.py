@@ -37,7 +37,7 @@ class AdversarialMixup(Mixer):
     monotone : keep a step only where the loss rose, for one more forward pass
     n_iters : the number of steps; 0 is plain Mix-up
     third_weight : that third row's weight at the batch's mean distance, and more if it is nearer
-        It is multiplied by exp(-mean loss). By default 0.24; but 0 with `epsilon`, `monotone` or
+        It is multiplied by exp(-2 mean loss). By default 0.3; but 0 with `epsilon`, `monotone` or
         one weight for the batch.
     share : the part of the rows that the model runs on, and so what the attack costs
         By default half, and all of them with `epsilon`. The least mixed rows go first.
@@ -54,7 +54,7 @@ class AdversarialMixup(Mixer):
     (torch.Size([5, 4]), torch.Size([5, 3]))
     """
 
-    _usual_third_weight = 0.24
+    _usual_third_weight = 0.3
     _papers_own = MappingProxyType({"share": 1.0})
 
     _: KW_ONLY
@@ -135,7 +135,7 @@ class AdversarialMixup(Mixer):
         virtual = Virtual(start.index, gamma)
         if third := self.third_weight if self.epsilon else self._third_weight():
             # A model that cannot yet fit the rows only loses accuracy from harder ones.
-            confidence = (-seen[0].mean()).exp().clamp(max=1)
+            confidence = (-2 * seen[0].mean()).exp().clamp(max=1)
             slopes = _lent(gradient, rows, start.blend(y))
             virtual = virtual.with_steepest_row(x, slopes, third * confidence)
         if noise is None:
