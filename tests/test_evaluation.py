@@ -19,6 +19,8 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import pullback as pb
+from pullback.data.labelled import Labelled
+from pullback.evaluation.contest import Attacked
 
 W = np.array([1.0, -2.0])
 
@@ -296,3 +298,10 @@ def test_the_command_its_report_and_its_gate(run, quick, moons, tmp_path, monkey
     free = json.loads((tmp_path / "r.json").read_text())["robust_accuracy"]
     assert run("evaluate", "m.skops", *common, "--units-of", "d", "--rules", "rules.toml")[0] == 0
     assert json.loads((tmp_path / "r.json").read_text())["robust_accuracy"] > free
+
+
+def test_the_curve_of_a_linear_model_is_the_share_of_margins_past_each_budget():
+    X = np.array([[-0.1], [0.1], [0.3], [0.7], [1.2], [2.0], [-0.4], [-3.0]])
+    rows = Labelled(X, np.array([1, 1, 1, 1, 1, 1, 0, 0]))
+    attacked = Attacked.run("", lambda X: 9 * X, rows, None, 0, lambda done: None, epsilon=1.0)
+    assert attacked.curve() == ([0, 0.25, 0.5, 1, 1.5], [7 / 8, 6 / 8, 4 / 8, 3 / 8, 2 / 8], None)

@@ -14,8 +14,10 @@ from pullback.data.schema import take
 from pullback.defense import Defense
 from pullback.evaluation.evaluating import as_classifier, evaluate
 from pullback.evaluation.result import Evaluation
+from pullback.evaluation.scorecard import Scorecard
+from pullback.evaluation.threat import enclosing_radius
 
-_BUDGETS = 0.25, 0.5, 1.5  # of epsilon, for the curve
+_BUDGETS = 0.5, 0.25, 1.5  # of epsilon, for the curve
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,25 +46,38 @@ class Attacked:
             model = as_classifier(model, rows.X, rows.y)
         chosen = np.sort(np.random.default_rng(seed).permutation(len(rows.y))[:limit])
         rows = Labelled(take(rows.X, chosen), rows.y[chosen])
-        again = partial(evaluate, model, rows.X, rows.y, random_state=seed, **options)
-        return cls(name, model, rows, again(progress=progress), again)
+        again = partial(evaluate, model, random_state=seed, **options)
+        return cls(name, model, rows, again(rows.X, rows.y, progress=progress), again)
 
     @property
     def defense(self) -> Defense | None:
         """The model, if it is a defence."""
         return self.model if isinstance(self.model, Defense) else None
 
-    def curve(self) -> tuple[list[float], list[float], list[float | None]]:
-        """Return budgets from 0 upwards, with the robust and the certified accuracy at each."""
-        others = (self._evaluate(epsilon=share * self.result.epsilon) for share in (0, *_BUDGETS))
-        results = sorted([self.result, *others], key=lambda result: result.epsilon)
-        # What breaks a row at one budget breaks it at every larger one.
-        robust = np.logical_and.accumulate([result.robust for result in results]).mean(1)
-        return (
-            [r.epsilon for r in results],
-            robust.tolist(),
-            [r.certified_accuracy for r in results],
+    def curve(self) -> tuple[list[float], list[float], list[float] | None]:
+        """Return budgets from 0 upwards, with the robust and any certified accuracy at each."""
+        result, unflagged = (
+            self.result,
+            True if self.result.flagged is None else ~self.result.flagged,
         )
+        robust = {0.0: result.robust | (result.right & unflagged), 1.0: result.robust}
+        # A row that withstands a budget withstands any smaller one, so only the rows that the
+        # neighbouring budgets leave in doubt are attacked.
+        for share in _BUDGETS:
+            most = robust[max(known for known in robust if known < share)]
+            least = robust.get(min((known for known in robust if known > share), default=-1))
+            robust[share] = np.zeros_like(most) if least is None else least.copy()
+            if len(rows := np.flatnonzero(most & ~robust[share])):
+                X, y = take(self.rows.X, rows), self.rows.y[rows]
+                robust[share][rows] = self._evaluate(X, y, epsilon=share * result.epsilon).robust
+        budgets = [share * result.epsilon for share in sorted(robust)]
+        shares = [float(robust[share].mean()) for share in sorted(robust)]
+        if self.defense is None or result.certified is None:
+            return budgets, shares, None
+        truth = self.rows.spelled_as(self.defense.classes_.tolist()).y
+        card = Scorecard(self.defense.certify(self.rows.X), truth)
+        radii = (enclosing_radius(budget, result.norm, result.schema) for budget in budgets)
+        return budgets, shares, [float(card.certified(radius).mean()) for radius in radii]
 
 
 def headline(contest: list[Attacked]) -> tuple[str, list[str], list[list[str]]]:

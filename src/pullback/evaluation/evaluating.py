@@ -23,7 +23,7 @@ from pullback.evaluation.group import Group, attack_group, named
 from pullback.evaluation.result import Evaluation
 from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
-from pullback.evaluation.threat import Threat
+from pullback.evaluation.threat import Threat, enclosing_radius
 from pullback.evaluation.victims import BareVictim, GuardedVictim, Victim
 from pullback.manifolds.base import make_generator
 
@@ -110,8 +110,7 @@ def evaluate(
 
         certified = None
         if defense is not None and own_units and defense.manifold_.certifies:
-            # An L-infinity ball fits inside the L2 ball through its corners.
-            needed = threat.epsilon * (1 if order == 2 else math.sqrt(len(schema.numeric)))
+            needed = enclosing_radius(threat.epsilon, order, schema)
             certified = Scorecard(defense.certify(X), named(truth, classes)).certified(needed)
 
     # Every nth row, so that each group has all classes even if the rows are sorted by them.

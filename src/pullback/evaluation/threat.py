@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import pandas as pd
 import torch
@@ -11,6 +13,11 @@ from torch.nn.functional import normalize
 from pullback.data.scale import Scale
 from pullback.data.schema import Rows, Schema, take
 from pullback.evaluation.rules import Rules
+
+
+def enclosing_radius(epsilon: float, norm: float, schema: Schema) -> float:
+    """Return the L2 radius that holds a budget: for L-infinity, the one through its corners."""
+    return epsilon * (1 if norm == 2 else math.sqrt(len(schema.numeric)))
 
 
 class Threat:

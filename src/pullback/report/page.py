@@ -51,7 +51,7 @@ def curve_figure(contest: list[Attacked]) -> Figure:
         budgets, robust, certified = entry.curve()
         colour = "tab:orange" if entry.defense is None else "tab:blue"
         axes.plot(budgets, 100 * np.array(robust), "o-", c=colour, label=f"{entry.name}, attacked")
-        if None not in certified:
+        if certified is not None:
             style = {"c": "black", "label": f"{entry.name}, certified"}
             axes.plot(budgets, 100 * np.array(certified), "x--", **style)
     axes.axvline(contest[0].result.epsilon, c="0.8", zorder=0)
