@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from functools import cached_property
 from pathlib import Path
 
@@ -214,7 +215,17 @@ class Case:
     def flow(self, n):
         """None"""
         defense = pb.Defense(manifold=pb.manifolds.Flow(), random_state=0)
-        return lambda: defense.fit(self.X[:n], self.y[:n]).predict(self.new[:n]), None
+        return lambda: setattr(self, "fitted_flow", defense.fit(self.X[:n], self.y[:n])), None
+
+    @cached_property
+    def fitted_flow(self):
+        self.flow(min(self.usual, 1000))[0]()
+        return self.fitted_flow
+
+    def flow_predict(self, n):
+        """None"""
+        defense = self.fitted_flow
+        return lambda: defense.predict(self.new[:n]), None
 
 
 # For each feature: whether one row is a sensible input, and the most rows that are usual for it.
@@ -224,6 +235,7 @@ FEATURES = {
     **dict.fromkeys(["module", "onnx", "predict_csv", "predict_parquet"], (True, None)),
     "evaluate": (True, 100),
     "flow": (False, 1000),
+    "flow_predict": (True, 10),
 }
 
 
@@ -309,6 +321,7 @@ if __name__ == "__main__":
         parts={"nargs": "+", "choices": parts, "default": parts},
         features={"nargs": "+", "choices": FEATURES, "default": FEATURES},
     )
+    warnings.filterwarnings("ignore", module="sklearn|scipy")  # Isomap's, on classes that lie apart
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
     for part in options.parts:
         print(f"{part}:\n")

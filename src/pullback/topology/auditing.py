@@ -139,14 +139,14 @@ def audit(X: Any, y: Any, samples: Any) -> Audit:
         raise ValueError("X needs at least two different rows.")
     rows, labels = rows[distinct], labels[distinct]
 
-    spacing = neighbours(rows, 1)[0][:, 0]
+    spacing, beside = (part[:, 0] for part in neighbours(rows, 1))
     limit = float(np.quantile(spacing, 0.99))
     distance, nearest = (part[:, 0] for part in neighbours(rows, 1, samples))
     off_data = distance > limit
     bridging = np.zeros_like(off_data)
     bridging[off_data] = _between(rows, labels, samples[off_data], nearest[off_data])
     strays = np.flatnonzero(spacing > limit)
-    own = _between(rows, labels, rows[strays], neighbours(rows, 1)[1][strays, 0]).sum()
+    own = _between(rows, labels, rows[strays], beside[strays]).sum()
     chance = binomtest(int(bridging.sum()), len(samples), min((own + 1) / len(rows), 1), "greater")
 
     classes = np.unique(labels).tolist()

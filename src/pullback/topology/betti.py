@@ -170,8 +170,9 @@ def _holes(points: np.ndarray, max_dim: int) -> tuple[list[int], bool]:
 
 def _landmarks(points: np.ndarray, count: int) -> tuple[np.ndarray, float]:
     """Choose points that are far apart, and return how far any other is from them."""
-    chosen, gaps = [], np.full(len(points), np.inf)
+    points = points - points.mean(0)  # products lose digits far from the origin
+    chosen, gaps, squares = [], np.full(len(points), np.inf), np.vecdot(points, points)
     for _ in range(min(count, len(points))):
-        chosen.append(points[gaps.argmax()])
-        gaps = np.minimum(gaps, cdist(points, chosen[-1][None])[:, 0])
-    return np.array(chosen), float(gaps.max())
+        chosen.append(last := int(gaps.argmax()))
+        gaps = np.minimum(gaps, squares - 2 * (points @ points[last]) + squares[last])
+    return points[chosen], math.sqrt(max(gaps.max(), 0))
