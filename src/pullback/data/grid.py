@@ -68,7 +68,7 @@ class Grid:
         first = self.cells[: len(self.names)].to_pandas()
         likely = (first.str.fullmatch(r"[-+.\deE]+") | first.isin(MISSING)).to_numpy(bool)
         known = set(wanted)
-        columns = [i for i in np.flatnonzero(likely) if self.names[i] in known]
+        columns = [i for i in np.flatnonzero(likely).tolist() if self.names[i] in known]
         cells = self._take(columns)
         try:
             cells = pc.if_else(pc.is_in(cells, pa.array(MISSING, cells.type)), None, cells)

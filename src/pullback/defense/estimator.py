@@ -216,10 +216,12 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     @torch.no_grad()
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return probabilities shaped (n_rows, n_classes), in the order of `classes_`."""
-        blocks = self._guard.codec.blocks(X, len(self.classes_))
-        return (
-            torch.cat([self.guard_.logits(cells).softmax(1) for cells, _ in blocks]).cpu().numpy()
-        )
+        guard, X, done = self._guard, as_rows(X), 0
+        shares = np.empty((len(X), guard.n_classes))  # joining blocks would hold them all twice
+        for cells, _ in guard.codec.blocks(X, guard.n_classes):
+            shares[done : done + len(cells)] = guard.logits(cells).softmax(1).cpu().numpy()
+            done += len(cells)
+        return shares
 
     @torch.no_grad()
     def transform(self, X: Any) -> Any:

@@ -46,7 +46,7 @@ class Attacked:
             model = as_classifier(model, rows.X, rows.y)
         chosen = np.sort(np.random.default_rng(seed).permutation(len(rows.y))[:limit])
         rows = Labelled(take(rows.X, chosen), rows.y[chosen])
-        again = partial(evaluate, model, random_state=seed, **options)
+        again: Callable[..., Evaluation] = partial(evaluate, model, random_state=seed, **options)
         return cls(name, model, rows, again(rows.X, rows.y, progress=progress), again)
 
     @property
