@@ -1,3 +1,4 @@
+import art  # noqa: F401  its first import writes a file, on which parallel test runners would race
 import numpy as np
 import pandas as pd
 import pytest
