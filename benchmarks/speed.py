@@ -328,6 +328,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             if part in SHAPES:
                 case = Case(part, Path(folder))
-                show(timings(case, feature) for feature in options.features)
+                # On 768 columns a flow takes minutes.
+                chosen = [f for f in options.features if part != "wide" or "flow" not in f]
+                show(timings(case, feature) for feature in chosen)
             else:
                 show(singles() if part == "singles" else [stream(Path(folder))])

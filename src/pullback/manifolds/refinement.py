@@ -118,7 +118,8 @@ def refine(
     slopes = torch.where(protected, _PROTECTED_SLOPE, _SLOPE).to(dtype)
     is_own = charts.labels == torch.arange(len(protected), device=device)[:, None]
     barriers = torch.stack([~is_own, is_own]).to(dtype) * 1e30
-    batch = min(_BATCH * (1 if augment is None else 2), 2 * len(x))
+    usual = _BATCH if augment is None else min(max(len(x) // 5, _BATCH // 2), 2 * _BATCH)
+    batch = min(usual, 2 * len(x))
     draws = torch.multinomial(odds[rows.y], steps * batch, True, generator=generator)
     # Drawing fresh noise would take a tenth of the step; a random window of a pool is as good.
     pool = None
