@@ -237,3 +237,12 @@ def test_one_row_alone_gets_what_it_gets_in_a_batch(quick, mixed, digits, dimens
         vectors = defense.guard_.codec.vectors(X[:2])
         points = (defense.manifold_.project(vectors[:n]).points[0] for n in (1, 2))
         torch.testing.assert_close(*points)
+
+
+def test_large_charts_grouped_by_chart_give_each_rows_own_product():
+    charts, x = random_charts(0, 7, 20, 210)
+    index = torch.arange(len(x)) * 5 % 6
+    t = charts.along(index, x)
+    torch.testing.assert_close(t, torch.einsum("nkd,nd->nk", charts.tangents[index], x))
+    expected = torch.einsum("nkd,nk->nd", charts.tangents[index], t)
+    torch.testing.assert_close(charts.combine(index, t), expected)
