@@ -217,3 +217,12 @@ def test_a_wide_table_keeps_the_direction_of_a_small_class(quick):
     charts = defense.manifold_.refined_
     assert torch.linalg.matrix_rank(charts.tangents.flatten(0, 1)) < 140
     assert (charts.centres[charts.labels == 2, -1] > 3).all()
+
+
+def test_few_wide_rows_get_a_budget_that_new_rows_can_reach():
+    rng, y = np.random.default_rng(0), np.arange(300) % 3
+    X = 0.5 * rng.normal(size=(3, 768))[y] + rng.normal(size=(300, 768))
+    X[:, :300] = 0
+    defense = pb.Defense(random_state=0).fit(X[:100], y[:100])
+    assert defense.score(X[100:], y[100:]) > 0.98
+    assert defense.epsilon_ < 8  # half the distance between the classes' means

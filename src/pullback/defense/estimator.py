@@ -50,7 +50,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     manifold : Manifold, default=Atlas()
     epsilon : float or "auto"
         The L2 budget to harden for, in the units of `scale`. "auto" starts at half the median
-        distance to another class, and is halved while that saves a class's recall.
+        distance to another class, and is halved while out of reach or costly to a class's recall.
     scale : "auto", "standard", None, a number per column, or another defence's `scale_`
         The units of distance. "auto" leaves images as given and standardises a table, with care
         for binary, rarely non-zero and heavy-tailed columns. None takes X as given.

@@ -118,7 +118,7 @@ class Atlas(Manifold):
             draft = self._first_draft(rows, task.generator)
             trial = partial(run, draft, rows, start=0, end=_TRIAL_SHARE)
             tuning = None if task.epsilon else natural_epsilon
-            recipe, charts = choose(trial, recipe, charts, check_x, check_y, tuning)
+            recipe, charts = choose(trial, recipe, charts, check_x, check_y, tuning, self._box)
         # Measure on the held-out rows now; after that, the refined charts learn from them too.
         label = charts.labels[charts.nearest(check_x)]
         self.held_out_distance_ = self._residual(check_x, label).norm(dim=1)

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pullback.manifolds.certificate import Prover
 from pullback.manifolds.charts import Charts
 from pullback.manifolds.refinement import Recipe
 
 _MAX_RETRIES = 4
+_PROBES = 300
 
 
 def choose(
@@ -20,11 +22,13 @@ def choose(
     x: Tensor,
     y: Tensor,
     natural_epsilon: Callable[[Tensor], float] | None,
+    box: Tensor | None,
 ) -> tuple[Recipe, Charts]:
     """Run short fits until no class of the held-out `x`, `y` is sacrificed to the radius.
 
     A well separated class that falls far under the `faithful` charts' recall gets more protection.
     An automatic epsilon is halved for any such fall, or cut to those classes' `natural_epsilon`.
+    It is also halved while it is out of the held-out rows' reach.
     """
     sizes = y.bincount(minlength=len(recipe.protection))
 
@@ -45,13 +49,26 @@ def choose(
     for _ in range(_MAX_RETRIES + 1):
         charts = trial(recipe)
         shortfall = ((needed - hits(charts)) / sizes.clamp(min=1)).clamp(min=0)
+        damage, epsilon = float(shortfall.sum()), recipe.epsilon
+        # In wide rows most of the distance to another class is noise. Charts can reach a budget
+        # that large only by memorising the noise, and new rows then get arbitrary labels.
+        if natural_epsilon is not None and _usual_radius(charts, box, x, y) < 0.6 * epsilon:
+            damage += 1
         # Each retry gives up some radius, so it has to repair a real part of the damage.
-        if shortfall.sum() < 0.7 * least:
-            best, least = (recipe, charts), float(shortfall.sum())
-        if not shortfall.any():
+        if damage < 0.7 * least:
+            best, least = (recipe, charts), damage
+        if not damage:
             break
-        epsilon = recipe.epsilon
         if natural_epsilon is not None:
-            epsilon = min(epsilon / 2, natural_epsilon(shortfall > 0))
+            epsilon /= 2
+            if shortfall.any():
+                epsilon = min(epsilon, natural_epsilon(shortfall > 0))
         recipe = Recipe(epsilon, recipe.protection + ((shortfall > 0) & separated))
     return best
+
+
+def _usual_radius(charts: Charts, box: Tensor | None, x: Tensor, y: Tensor) -> float:
+    """Return the median radius of some of the rows that are right; NaN if none is."""
+    some = slice(None, None, len(x) // _PROBES + 1)
+    winner, radius = Prover(charts, box)(x[some])
+    return float(radius[charts.labels[winner] == y[some]].median())
