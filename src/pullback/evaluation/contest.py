@@ -17,7 +17,7 @@ from pullback.evaluation.result import Evaluation
 from pullback.evaluation.scorecard import Scorecard
 from pullback.evaluation.threat import enclosing_radius
 
-_BUDGETS = 0.5, 0.25, 1.5  # of epsilon, for the curve
+_BUDGETS = 0.5, 0.25, 1.5  # of epsilon, for the curve, in the order that they are attacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,17 +56,15 @@ class Attacked:
 
     def curve(self) -> tuple[list[float], list[float], list[float] | None]:
         """Return budgets from 0 upwards, with the robust and any certified accuracy at each."""
-        result, unflagged = (
-            self.result,
-            True if self.result.flagged is None else ~self.result.flagged,
-        )
-        robust = {0.0: result.robust | (result.right & unflagged), 1.0: result.robust}
+        result = self.result
+        standing = result.right if result.flagged is None else result.right & ~result.flagged
+        robust = {0.0: standing | result.robust, 1.0: result.robust}
         # A row that withstands a budget withstands any smaller one, so only the rows that the
         # neighbouring budgets leave in doubt are attacked.
         for share in _BUDGETS:
             most = robust[max(known for known in robust if known < share)]
-            least = robust.get(min((known for known in robust if known > share), default=-1))
-            robust[share] = np.zeros_like(most) if least is None else least.copy()
+            larger = [known for known in robust if known > share]
+            robust[share] = robust[min(larger)].copy() if larger else np.zeros_like(most)
             if len(rows := np.flatnonzero(most & ~robust[share])):
                 X, y = take(self.rows.X, rows), self.rows.y[rows]
                 robust[share][rows] = self._evaluate(X, y, epsilon=share * result.epsilon).robust

@@ -178,8 +178,9 @@ class Anchors:
 def distances(a: Tensor, b: Tensor) -> Tensor:
     """Return Euclidean distances shaped (len(a), len(b)), whose gradient at 0 is 0."""
     a, b = (part.flatten(1).to(precise(part)) for part in (a, b))
-    if a.is_cpu and a.dtype == torch.float32 and a.shape[1] > 64 and not a.requires_grad:
-        centre = b.detach().mean(0)  # in float64 the quick form keeps float32's digits
+    is_wide = a.is_cpu and a.dtype == torch.float32 and a.shape[1] > 64
+    if is_wide and not (a.requires_grad or b.requires_grad):
+        centre = b.mean(0)  # in float64 the quick form keeps float32's digits
         return torch.cdist(a.double() - centre, b.double() - centre).float()
     # The matrix-product form loses the short distances, which are the ones that matter.
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
