@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from pullback.data.files import Reader
-from pullback.data.labelled import Labelled
+from pullback.files.labelled import Labelled
+from pullback.files.reader import Reader
 from pullback.manifolds.base import make_generator, starting_epsilon
 
 EPSILONS = {"pendigits": 1.0, "satimage": 0.8, "letter": 0.8, "spambase": 1.8}

@@ -7,7 +7,7 @@ import torch
 from common import arguments, show
 from torch.nn.functional import cross_entropy
 
-from pullback.data.images import read_images
+from pullback.files.images import read_images
 from pullback.training import AdversarialMixup, image_classifier
 from pullback.training.state import seeded
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import pullback as pb
-from pullback.data.files import Reader
-from pullback.data.labelled import Labelled
+from pullback.files.labelled import Labelled
+from pullback.files.reader import Reader
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ def test_threads_get_the_serial_answers(digits, digits_defense):
 
 def test_working_memory_does_not_grow_with_the_rows(quick, moons, monkeypatch):
     defense, sizes = quick().fit(*moons), []
-    monkeypatch.setattr("pullback.data.schema._BLOCK_CELLS", 1000)
+    monkeypatch.setattr("pullback.core.schema._BLOCK_CELLS", 1000)
     certify = defense.manifold_.certify
     defense.manifold_.certify = lambda x, movable: sizes.append(len(x)) or certify(x, movable)
     assert len(defense.certify(np.tile(moons[0], (10, 1))).label) == sum(sizes) == 6000

@@ -19,8 +19,8 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import pullback as pb
-from pullback.data.labelled import Labelled
 from pullback.evaluation.contest import Attacked
+from pullback.files.labelled import Labelled
 
 W = np.array([1.0, -2.0])
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pullback.data.files import Reader
-from pullback.data.labelled import Labelled
-from pullback.data.schema import Schema
+from pullback.core.schema import Schema
+from pullback.files.labelled import Labelled
+from pullback.files.reader import Reader
 
 TABLE = pd.DataFrame(
     {
@@ -65,7 +65,7 @@ def test_a_defence_decides_which_columns_are_text(tmp_path):
 
 
 def test_blocks_equal_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("pullback.data.grid._BLOCK_CELLS", 8)
+    monkeypatch.setattr("pullback.files.grid._BLOCK_CELLS", 8)
     (tmp_path / "t.csv").write_text(FORMS["decimal commas"])
     blocks = list(Reader(schema=Schema.infer(TABLE)).blocks(tmp_path / "t.csv"))
     assert max(map(len, blocks)) == 2

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 
 import pullback as pb
-from pullback.data.models import read_model
+from pullback.models.opening import read_model
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["extras"],
     ["cluster"],
-    ["data"],
+    ["core"],
+    ["files", "models"],
     ["topology"],
     ["manifolds", "training"],
     ["defense", "embedding"],

@@ -21,7 +21,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import pullback as pb
-from pullback.data import archive, estimators
+from pullback.core import archive
+from pullback.models import estimators
 
 
 def assert_same(first, second, X):

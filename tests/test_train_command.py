@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from sklearn.metrics import top_k_accuracy_score
 
-from pullback.data import images
 from pullback.experiments.mixup import EPSILON, sign_attack
+from pullback.files import images
 from pullback.training import checkpoint, image_classifier
 from pullback.training.recipe import METHODS, PRESETS
 from pullback.training.state import seeded

@@ -50,13 +50,13 @@ def embed(
     import numpy as np
     import pandas as pd
 
-    from pullback.data.arrays import holds_arrays
-    from pullback.data.atomic import replacing
-    from pullback.data.codec import Codec
-    from pullback.data.files import Reader, about, find_column, inert
-    from pullback.data.labelled import Labelled
-    from pullback.data.schema import Schema
+    from pullback.core.atomic import replacing
+    from pullback.core.codec import Codec
+    from pullback.core.schema import Schema
     from pullback.embedding import ParametricEmbedding
+    from pullback.files.arrays import holds_arrays
+    from pullback.files.labelled import Labelled
+    from pullback.files.reader import Reader, about, find_column, inert
     from pullback.report.embedding import scatter
     from pullback.report.plots import save
 

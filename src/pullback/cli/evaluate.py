@@ -25,9 +25,9 @@ from pullback.cli.shared import (
 from pullback.report import terminal
 
 if TYPE_CHECKING:
-    from pullback.data.labelled import Labelled
     from pullback.evaluation import Rules
     from pullback.evaluation.contest import Attacked
+    from pullback.files.labelled import Labelled
 
 RulesFile = Annotated[Path | None, typer.Option(help="A TOML file of limits on the attack.")]
 Report = Annotated[Path | None, typer.Option(help="Where to write an HTML report.")]
@@ -56,7 +56,7 @@ class Outputs:
 
     def write(self, contest: list[Attacked], rows: Labelled) -> None:
         """Write the report and the JSON. The last model's figures are at the JSON's top level."""
-        from pullback.data.atomic import replacing
+        from pullback.core.atomic import replacing
 
         if self.report is not None:
             from pullback.report import page
@@ -87,8 +87,8 @@ class Outputs:
 
 def read_rules(path: Path | None) -> Rules | None:
     """Read the file given as ``--rules``."""
-    from pullback.data.files import about
     from pullback.evaluation import Rules
+    from pullback.files.reader import about
 
     if path is None:
         return None
@@ -124,11 +124,11 @@ def evaluate(
     """Attack a defence or a bare model, and show what is left."""
     outputs = Outputs(report, json_path, min_robust_accuracy)
     outputs.check(subject, rows, rules, model, units_of)
-    from pullback.data.files import Reader, about
-    from pullback.data.labelled import Labelled
-    from pullback.data.models import model_format
     from pullback.defense import load
     from pullback.evaluation.contest import Attacked
+    from pullback.files.labelled import Labelled
+    from pullback.files.reader import Reader, about
+    from pullback.models.opening import model_format
 
     with about(subject):
         is_bare = model_format(subject) is not None

@@ -26,11 +26,11 @@ from pullback.cli.shared import (
 from pullback.report import terminal
 
 if TYPE_CHECKING:
-    from pullback.data.labelled import Labelled
     from pullback.defense import Defense
     from pullback.evaluation import Rules
     from pullback.evaluation.contest import Attacked
     from pullback.evaluation.hardening import Comparison
+    from pullback.files.labelled import Labelled
 
 _TEST_SHARE = 0.25
 _ATTACK_ROWS = 200
@@ -75,11 +75,11 @@ def harden(
     check_output(out, train, test, model, rules)
     outputs = Outputs(report, json_path, min_robust_accuracy)
     outputs.check(out, train, test, model, rules)
-    from pullback.data.arrays import has_test_part
-    from pullback.data.files import Reader, about
-    from pullback.data.labelled import Labelled
-    from pullback.data.schema import Schema
+    from pullback.core.schema import Schema
     from pullback.defense import Defense
+    from pullback.files.arrays import has_test_part
+    from pullback.files.labelled import Labelled
+    from pullback.files.reader import Reader, about
 
     estimator, limits = load_model(model, trust), read_rules(rules)
     budget = "auto" if epsilon is None else epsilon
@@ -123,9 +123,9 @@ def demo(report: Report = None, seed: Seed = 0) -> None:
     outputs.check()
     from sklearn.datasets import load_digits
 
-    from pullback.data.labelled import Labelled
     from pullback.defense import Defense
     from pullback.evaluation import Rules
+    from pullback.files.labelled import Labelled
 
     X, y = load_digits(return_X_y=True)
     digits = Labelled(X / 16, y, ["Handwritten digits: 8 by 8 pixels, each from 0 to 1."])

@@ -62,7 +62,7 @@ def progress_bar(
 
 def check_output(out: Path, *inputs: Path | None) -> None:
     """Refuse, before any work, an output that cannot be written or would replace an input."""
-    from pullback.data.atomic import check_destination
+    from pullback.core.atomic import check_destination
 
     check_destination(out)
     for path in filter(None, inputs):
@@ -78,8 +78,8 @@ def load_model(path: Path | None, trust: bool) -> Any:
     """Read the classifier given as ``--model``."""
     if path is None:
         return None
-    from pullback.data.files import about
-    from pullback.data.models import read_model
+    from pullback.files.reader import about
+    from pullback.models.opening import read_model
 
     with about(path):
         return read_model(path, trust)

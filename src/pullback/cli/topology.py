@@ -43,11 +43,11 @@ def audit(
     if plot is not None:
         check_output(plot, data, samples, defense)
     from pullback import topology
-    from pullback.data.codec import Codec
-    from pullback.data.files import Reader, about
-    from pullback.data.labelled import Labelled
-    from pullback.data.schema import Schema
+    from pullback.core.codec import Codec
+    from pullback.core.schema import Schema
     from pullback.defense import load
+    from pullback.files.labelled import Labelled
+    from pullback.files.reader import Reader, about
 
     console, reader = Console(), Reader(target, decimal=decimal, part="train")
     if defense is not None:

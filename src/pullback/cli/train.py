@@ -78,7 +78,7 @@ def train(
     seed: Seed = 0,
 ) -> None:
     """Train an image classifier with Mix-up, MixMatch, their adversarial forms or a baseline."""
-    from pullback.data.images import read_images
+    from pullback.files.images import read_images
     from pullback.training.recipe import FEW_LABELS, PRESETS, Recipe
     from pullback.training.trainer import Trainer, processes
 
@@ -151,7 +151,7 @@ def _process_group(device: str | None) -> Iterator[torch.device]:
 
 
 def _run(trainer: Trainer, out: Path, leads: bool) -> None:
-    from pullback.data.atomic import replacing
+    from pullback.core.atomic import replacing
     from pullback.training import checkpoint
     from pullback.training.trainer import error_rates
 

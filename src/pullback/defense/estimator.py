@@ -23,14 +23,14 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_consistent_length, check_scalar
 from torch import Tensor, nn
 
-from pullback.data.codec import Codec
-from pullback.data.schema import Schema, as_labels, as_rows, concatenate
-from pullback.data.warps import RandomWarp
+from pullback.core.codec import Codec
+from pullback.core.schema import Schema, as_labels, as_rows, concatenate
 from pullback.defense import storage
-from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
 from pullback.manifolds import Atlas, Manifold, Task
 from pullback.manifolds.base import MAX_CLASSES, check_device, make_generator
+from pullback.manifolds.warps import RandomWarp
+from pullback.models.classifier import Classifier, needs_fitting
 
 _PROBE_ROWS = 256
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pullback.data.codec import Codec
-from pullback.data.schema import UNSEEN
-from pullback.defense.classifier import Classifier
+from pullback.core.codec import Codec
+from pullback.core.schema import UNSEEN
 from pullback.manifolds import Manifold, Projection
+from pullback.models.classifier import Classifier
 
 
 @dataclass(frozen=True, eq=False)

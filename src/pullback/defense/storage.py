@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pullback.data import archive
-from pullback.data.codec import Codec
-from pullback.data.portable import FORMATS, Portable
-from pullback.data.schema import Schema
-from pullback.defense.classifier import Classifier, needs_fitting
+from pullback.core import archive
+from pullback.core.codec import Codec
+from pullback.core.schema import Schema
 from pullback.defense.guard import Guard
 from pullback.manifolds import Atlas, Curves, Flow, Manifold
+from pullback.models.classifier import Classifier, needs_fitting
+from pullback.models.portable import FORMATS, Portable
 
 _MANIFOLDS: dict[str, type[Manifold]] = {kind.__name__: kind for kind in (Atlas, Curves, Flow)}
 
@@ -54,7 +54,7 @@ def save(
             data: bytes | None = model.data
             description["estimator"]["format"] = model.format
         else:
-            from pullback.data import estimators  # skops imports all of scikit-learn
+            from pullback.models import estimators  # skops imports all of scikit-learn
 
             data = estimators.dumps(model)
         if data is None:
@@ -122,7 +122,7 @@ def estimator_name(path: str | os.PathLike[str]) -> str | None:
 
 
 def _from_skops(data: bytes) -> Any:
-    from pullback.data import estimators
+    from pullback.models import estimators
 
     return estimators.loads(data)
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pullback.data.atomic import replacing
-from pullback.data.codec import LARGEST, Codec
-from pullback.data.schema import UNSEEN, positions
+from pullback.core.atomic import replacing
+from pullback.core.codec import LARGEST, Codec
+from pullback.core.schema import UNSEEN, positions
 from pullback.defense import Defense
 from pullback.deployment.graph import Graph, Value
 from pullback.deployment.proof import GraphCharts, prove

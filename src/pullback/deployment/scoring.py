@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pullback.cluster import in_order
-from pullback.data import arrays, parquet
-from pullback.data.atomic import replacing
-from pullback.data.files import Reader, about, inert
-from pullback.data.folders import ImageFiles
+from pullback.core.atomic import replacing
 from pullback.defense import Defense
+from pullback.files import arrays, parquet
+from pullback.files.folders import ImageFiles
+from pullback.files.reader import Reader, about, inert
 
 
 class Lines(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pullback.data.labelled import Labelled
-from pullback.data.schema import take
+from pullback.core.schema import take
 from pullback.defense import Defense
 from pullback.evaluation.evaluating import as_classifier, evaluate
 from pullback.evaluation.result import Evaluation
 from pullback.evaluation.scorecard import Scorecard
 from pullback.evaluation.threat import enclosing_radius
+from pullback.files.labelled import Labelled
 
 _BUDGETS = 0.5, 0.25, 1.5  # of epsilon, for the curve, in the order that they are attacked
 

@@ -15,10 +15,9 @@ from sklearn.utils import check_consistent_length
 from torch import Tensor
 
 from pullback.cluster import in_order
-from pullback.data.scale import Scale
-from pullback.data.schema import Rows, Schema, as_labels, as_rows, positions, take
+from pullback.core.scale import Scale
+from pullback.core.schema import Rows, Schema, as_labels, as_rows, positions, take
 from pullback.defense import Defense
-from pullback.defense.classifier import Classifier, needs_fitting
 from pullback.evaluation.group import Group, attack_group, named
 from pullback.evaluation.result import Evaluation
 from pullback.evaluation.rules import Rules
@@ -26,6 +25,7 @@ from pullback.evaluation.scorecard import Scorecard
 from pullback.evaluation.threat import Threat, enclosing_radius
 from pullback.evaluation.victims import BareVictim, GuardedVictim, Victim
 from pullback.manifolds.base import make_generator
+from pullback.models.classifier import Classifier, needs_fitting
 
 GROUP_ROWS = 1000  # attacked together, on one worker
 

@@ -13,15 +13,15 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from pullback.data.labelled import Labelled
-from pullback.data.schema import take
+from pullback.core.schema import take
 from pullback.defense import Defense
-from pullback.defense.classifier import Classifier
 from pullback.evaluation.contest import Attacked
 from pullback.evaluation.network import Network
 from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
+from pullback.files.labelled import Labelled
 from pullback.manifolds.base import make_generator
+from pullback.models.classifier import Classifier
 
 _REFERENCE_ROWS = 50_000
 _MOST_FOR_TREES = 1500  # columns times classes; past this, trees take minutes to fit and attack

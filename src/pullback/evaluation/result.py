@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
-from pullback.data.schema import Schema, concatenate, take
+from pullback.core.schema import Schema, concatenate, take
 
 
 @dataclass(frozen=True, eq=False, repr=False)

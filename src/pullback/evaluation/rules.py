@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.data.schema import UNSEEN, Schema, positions
+from pullback.core.schema import UNSEEN, Schema, positions
 
 
 @dataclass(frozen=True)

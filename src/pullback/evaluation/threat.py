@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pullback.data.scale import Scale
-from pullback.data.schema import Rows, Schema, take
+from pullback.core.scale import Scale
+from pullback.core.schema import Rows, Schema, take
 from pullback.evaluation.rules import Rules
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pullback.defense.classifier import Classifier
 from pullback.defense.guard import Guard
+from pullback.models.classifier import Classifier
 
 
 class Scores(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pullback.data.images import ImageSets
+from pullback.files.images import ImageSets
 from pullback.training.recipe import Recipe
 from pullback.training.trainer import Trainer, error_rates
 from pullback.training.trials import paired_rows, run_all

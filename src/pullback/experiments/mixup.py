@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pullback.data.images import Images, ImageSets
+from pullback.files.images import Images, ImageSets
 from pullback.training.recipe import Recipe
 from pullback.training.state import seeded
 from pullback.training.trainer import Trainer

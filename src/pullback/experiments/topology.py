@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pullback.data.atomic import replacing
+from pullback.core.atomic import replacing
 from pullback.manifolds import Atlas, Curves, Flow, Manifold
 from pullback.manifolds.curves import NAMED
 from pullback.topology import audit, grid, region_betti, superlevel_set

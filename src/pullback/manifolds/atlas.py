@@ -12,7 +12,7 @@ import torch
 from sklearn.utils import check_scalar
 from torch import Tensor
 
-from pullback.data.archive import prefixed, section
+from pullback.core.archive import prefixed, section
 from pullback.manifolds.base import (
     MAX_CLASSES,
     Manifold,

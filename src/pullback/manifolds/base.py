@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from torch import Tensor
 
-from pullback.data.codec import Codec
+from pullback.core.codec import Codec
 
 MAX_CLASSES = 2000
 _HELD_OUT_SHARE = 0.2

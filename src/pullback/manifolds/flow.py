@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pullback.data.archive import prefixed, section
+from pullback.core.archive import prefixed, section
 from pullback.manifolds import latents
 from pullback.manifolds.base import Task, make_generator, starting_epsilon
 from pullback.manifolds.bijection import Bijection

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from pullback import topology
-from pullback.data.atomic import replacing
-from pullback.data.labelled import Labelled
-from pullback.data.schema import Schema, take
+from pullback.core.atomic import replacing
+from pullback.core.schema import Schema, take
 from pullback.defense import Defense
 from pullback.evaluation.contest import Attacked, headline, verdicts
+from pullback.files.labelled import Labelled
 from pullback.report.plots import audit_figure, panels
 
 _EXAMPLES = 4

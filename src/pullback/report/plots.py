@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 
-from pullback.data.atomic import replacing
+from pullback.core.atomic import replacing
 from pullback.topology import Audit
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.data.archive import prefixed, read_tensors, section, write_tensors
+from pullback.core.archive import prefixed, read_tensors, section, write_tensors
 
 State = dict[str, Tensor]
 

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pullback.data.archive import prefixed, section
-from pullback.data.images import Images, ImageSets
+from pullback.core.archive import prefixed, section
+from pullback.files.images import Images, ImageSets
 from pullback.training import checkpoint
 from pullback.training.mixmatch import EMA
 from pullback.training.networks import image_classifier

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pullback.data.layout import Line
-from pullback.data.numbers import MISSING
+from pullback.files.layout import Line
+from pullback.files.numbers import MISSING
 
 _BLOCK_CELLS = 1 << 20
 

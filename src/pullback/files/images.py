@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.data.arrays import open_npz
-from pullback.data.files import about
-from pullback.data.folders import ImageFiles, by_class, has_test_images, listing, part_of
+from pullback.files.arrays import open_npz
+from pullback.files.folders import ImageFiles, by_class, has_test_images, listing, part_of
+from pullback.files.reader import about
 
 UNLABELLED = -1
 _IN_MEMORY = 1 << 30  # bytes; a larger folder is decoded batch by batch

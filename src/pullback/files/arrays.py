@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.lib.npyio import NpzFile
 
-from pullback.data import folders, parquet
-from pullback.data.schema import MAX_COLUMNS, Schema
+from pullback.core.schema import MAX_COLUMNS, Schema
+from pullback.files import folders, parquet
 
 _BLOCK_CELLS = 1 << 21
 _PART = re.compile(r"^(train|test)_|_(train|test)$")

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from pullback.data.schema import loose
+from pullback.core.schema import loose
 
 MISSING = ["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"]
 # Words that are real categories in a text column, and mean something else among numbers.

@@ -14,10 +14,10 @@ from typing import Any
 
 import pandas as pd
 
-from pullback.data import arrays, layout, numbers, parquet
-from pullback.data.codec import Codec
-from pullback.data.grid import Grid
-from pullback.data.schema import MAX_COLUMNS, UNSEEN, Rows, Schema, positions
+from pullback.core.codec import Codec
+from pullback.core.schema import MAX_COLUMNS, UNSEEN, Rows, Schema, positions
+from pullback.files import arrays, layout, numbers, parquet
+from pullback.files.grid import Grid
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.data.scale import Scale
-from pullback.data.schema import UNSEEN, Rows, Schema, as_rows
+from pullback.core.scale import Scale
+from pullback.core.schema import UNSEEN, Rows, Schema, as_rows
 
 MAX_VECTOR_WIDTH = 50_000
 _MAX_LEVELS = 12  # a column with so few values takes no others

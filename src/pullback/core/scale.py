@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.data.schema import UNSEEN, Schema, positions
+from pullback.core.schema import UNSEEN, Schema, positions
 
 _HEAVY_TAIL = 5.0  # standard deviation over median departure: 1.5 if normal, 3.6 if log-normal
 _RARE_COST = 3.0  # units that a typical departure from a column's usual value may cost

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pullback.data.atomic import replacing
+from pullback.core.atomic import replacing
 
 FORMAT = "pullback-defense"
 VERSION = 2  # version 1 is the same, but has no box

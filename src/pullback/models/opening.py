@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pullback.data.portable import FORMATS
 from pullback.extras import require
+from pullback.models.portable import FORMATS
 
 _RUNS_CODE = "pickle or joblib", "torch", "torch.export"
 
@@ -57,7 +57,7 @@ def read_model(path: Path, trust: bool = False) -> Any:
     if kind in FORMATS and kind != "ONNX":
         return FORMATS[kind](path.read_bytes())
     if kind == "skops" and not trust:
-        from pullback.data import estimators  # skops imports all of scikit-learn
+        from pullback.models import estimators  # skops imports all of scikit-learn
 
         model = estimators.loads(path.read_bytes())
     else:

@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from pullback.data.schema import UNSEEN, Rows, Schema, model_columns, positions
+from pullback.core.schema import UNSEEN, Rows, Schema, model_columns, positions
 
 _MODES = threading.RLock()  # one thread must not restore training mode under another
 _TORCH_BATCH = 1024

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from pullback.data.numbers import MISSING, is_number
-from pullback.data.schema import loose
+from pullback.core.schema import loose
+from pullback.files.numbers import MISSING, is_number
 
 Line = tuple[int, list[str]]  # a line number and its cells
 _SAMPLE = 200  # lines

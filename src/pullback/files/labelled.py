@@ -11,10 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pullback.data import arrays
-from pullback.data.files import Reader, find_column
-from pullback.data.numbers import parse
-from pullback.data.schema import (
+from pullback.core.schema import (
     UNSEEN,
     Rows,
     as_labels,
@@ -23,6 +20,9 @@ from pullback.data.schema import (
     positions,
     take,
 )
+from pullback.files import arrays
+from pullback.files.numbers import parse
+from pullback.files.reader import Reader, find_column
 
 _INDEX_NAME = re.compile(r"(?i:unnamed: \d+|index|(.*[\W_])?id)|.*[a-z](Id|ID)")
 

@@ -1,0 +1,1 @@
+"""What a saved defence needs in order to answer."""

@@ -1,1 +1,0 @@
-"""Files, rows and the vectors that the manifolds work on."""

@@ -1,0 +1,1 @@
+"""A user's model: opened, probed and called."""
