@@ -207,8 +207,12 @@ def test_a_forest_never_changes_label_unflagged(quick, moons, purify):
     nearby = X[:100, None] + result.radius[:, None, None] * ball(300, 2)
     there = defense.certify(nearby.reshape(-1, 2))
     changed = there.label != np.repeat(result.label, 300)
-    assert changed.any()
+    assert changed.any() != purify
     assert there.flagged[changed].all()
+    if purify:
+        module = defense.as_module()(torch.tensor(nearby.reshape(-1, 2)))
+        np.testing.assert_array_equal(module.argmax(1), there.label)
+        np.testing.assert_array_equal(defense.predict_proba(X[:100]).argmax(1), result.label)
 
 
 def test_radius_holds_through_warps_categories_and_gaps(quick, mixed):

@@ -199,7 +199,7 @@ def test_samples_lie_on_their_class(quick):
         ({"false_alarm_rate": 1.5}, {}, "false_alarm_rate=1.5"),
         ({}, {"weight": np.inf}, "'weight' holds infinity"),
         ({}, {"born": pd.Timestamp(0)}, "'born' holds datetime64"),
-        ({}, {"name": [f"pet {i}" for i in range(400)]}, "'name'.*identifier"),
+        ({}, {"name": [f"pet{i}" for i in range(400)]}, "'name'.*identifier"),
     ],
 )
 def test_bad_input_is_named(quick, mixed, settings, change, message):

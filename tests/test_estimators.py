@@ -60,7 +60,11 @@ def test_a_pipeline_with_text_and_gaps(quick, mixed, purify):
     defense = quick(model, purify=purify).fit(X, y)
     shown = defense.transform(X) if purify else X
     assert shown["age"].isna().equals(X["age"].isna())
-    np.testing.assert_allclose(defense.predict_proba(X), model.predict_proba(shown))
+    result = defense.certify(X)
+    if purify:
+        np.testing.assert_array_equal(result.disputed, model.predict(shown) != result.label)
+    else:
+        np.testing.assert_allclose(defense.predict_proba(X), model.predict_proba(shown))
     assert defense.flag(X.assign(coat="never seen")).all()
     assert defense.flag(X.assign(weight=np.inf)).all()
 
@@ -74,7 +78,7 @@ def test_gaps_are_filled_for_a_model_that_cannot_read_them(quick, mixed):
 
 def test_the_models_own_decision_rule_is_kept(quick, blobs):
     model = FixedThresholdClassifier(LogisticRegression(C=0.01), threshold=0.99).fit(*blobs)
-    result = quick(model).fit(*blobs).certify(blobs[0])
+    result = quick(model, purify=False).fit(*blobs).certify(blobs[0])
     assert (result.label == 0).all()
     np.testing.assert_array_equal(result.disputed, blobs[1] == 1)
 

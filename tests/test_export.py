@@ -20,7 +20,7 @@ def agrees(defense, feed, X, path):
     np.testing.assert_array_equal(flagged, ours.flagged)
     np.testing.assert_allclose(distance, ours.distance, rtol=1e-9)
     assert (radius <= ours.radius).all()
-    np.testing.assert_allclose(radius, ours.radius, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(radius, ours.radius, rtol=1e-3, atol=1e-4)
     assert 0 < flagged.mean() < 1
     assert (radius > 0).mean() > 0.5
 

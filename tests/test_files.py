@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pullback.core.schema import Schema
 from pullback.files.labelled import Labelled
 from pullback.files.reader import Reader
 
@@ -35,6 +34,10 @@ FORMS = {
 }
 
 
+def training(frame):
+    return Labelled(frame, np.zeros(len(frame))).training()
+
+
 def read(tmp_path, text, name="t.csv", **settings):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return Reader(**settings).read(tmp_path / name)
@@ -59,15 +62,16 @@ def test_no_header_loses_no_row(tmp_path):
 
 
 def test_a_defence_decides_which_columns_are_text(tmp_path):
-    schema = Schema.infer(pd.DataFrame({"code": ["01", "NA", "x"], "size": [1, 2, 3]}))
-    table = read(tmp_path, "Size,extra, CODE\n5,?,01\n6,?,NA\n", schema=schema)
-    assert schema.cells(table).tolist() == [[0, 5], [1, 6]]
+    known = training(pd.DataFrame({"code": ["01", "NA", "x"], "size": [1, 2, 3]}))
+    table = read(tmp_path, "Size,extra, CODE\n5,?,01\n6,?,NA\n", training=known)
+    assert known.schema.cells(table).tolist() == [[0, 5], [1, 6]]
 
 
 def test_blocks_equal_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("pullback.files.grid._BLOCK_CELLS", 8)
+    monkeypatch.setattr("pullback.files.text._BLOCK_CELLS", 8)
+    monkeypatch.setattr("pullback.files.reader.SAMPLE_LINES", 3)
     (tmp_path / "t.csv").write_text(FORMS["decimal commas"])
-    blocks = list(Reader(schema=Schema.infer(TABLE)).blocks(tmp_path / "t.csv"))
+    blocks = list(Reader(training=training(TABLE)).table(tmp_path / "t.csv").blocks)
     assert max(map(len, blocks)) == 2
     pd.testing.assert_frame_equal(pd.concat(blocks, ignore_index=True), TABLE, check_dtype=False)
 
@@ -99,13 +103,13 @@ def test_identifiers_are_left_out_with_a_note(tmp_path, mixed):
     )
     X.to_csv(tmp_path / "t.csv")
     rows = Labelled.read(tmp_path / "t.csv", Reader("y"))
-    assert list(rows.features().X) == list(mixed[0])
-    assert len(rows.features().notes) == 3
-    assert "owner_id" in rows.features(keep=["owner_id"]).X
+    assert list(rows.X) == list(mixed[0])
+    assert len(rows.notes) == 3
+    assert "owner_id" in Labelled.read(tmp_path / "t.csv", Reader("y", keep=["owner_id"])).X
 
 
 def test_plain_columns_vote_on_the_mark_and_a_late_oddity_is_read(tmp_path):
     table = read(tmp_path, 'a,b,c\n0.5,"1,250",1\n?,7,true\n1e3,8,12%\n')
-    expected = {"a": [0.5, np.nan, 1000], "b": [1250.0, 7, 8], "c": [1, 1, 0.12]}
+    expected = {"a": [0.5, np.nan, 1000], "b": [1250, 7, 8], "c": [1, 1, 0.12]}
     pd.testing.assert_frame_equal(table, pd.DataFrame(expected))
     assert read(tmp_path, "a,b\n").shape == (0, 2)

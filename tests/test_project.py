@@ -3,6 +3,8 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -77,3 +79,12 @@ def test_files_of_format_2_still_open(name):
     assert result.flagged.tolist() == recorded["flagged"]
     np.testing.assert_allclose(result.distance, recorded["distance"], atol=1e-6)
     assert (result.radius >= np.array(recorded["radius"]) - 1e-6).all()
+
+
+def test_every_name_in_the_manual_imports_as_it_is_written():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text = " ".join(page.read_text(encoding="utf-8") for page in pages)
+    names = sorted(set(re.findall(r"(?<![\w./])(?:pb|pullback)((?:\.[A-Za-z]\w*)+)", text)))
+    assert ".Defense" in names
+    code = "import pullback\n" + "".join(f"pullback{name}\n" for name in names)
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -147,7 +147,7 @@ def test_a_folder_of_unlike_images(tmp_path, monkeypatch, limit):
     ("changes", "options", "words"),
     [
         ({"y_train": np.array([{}] * 1300)}, (), "allow_pickle=False"),
-        ({"y_train": np.zeros(3)}, (), "one label for each of 1,300 images"),
+        ({"y_train": np.zeros(3)}, (), "one label for each of 1,300 rows"),
         ({"x_test": np.full((497, 8, 8), np.nan)}, (), "x_test holds NaN"),
         ({"x_test": np.zeros((497, 64))}, (), "not a stack of images"),
         ({"y_test": np.full(497, 12)}, (), "class 12 in test images only"),

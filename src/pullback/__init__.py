@@ -4,18 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pullback import manifolds, topology, training
+    from pullback import deployment, manifolds, topology, training
     from pullback.defense import Certificate, Defense, load
     from pullback.embedding import ParametricEmbedding
     from pullback.evaluation import Evaluation, Rules, evaluate
+    from pullback.models.model import Model
 
 __version__ = "0.1.0"
 __all__ = [
     "Certificate",
     "Defense",
     "Evaluation",
+    "Model",
     "ParametricEmbedding",
     "Rules",
+    "deployment",
     "evaluate",
     "load",
     "manifolds",
@@ -31,6 +34,7 @@ _HOMES = {
     "Evaluation": "evaluation",
     "Rules": "evaluation",
     "evaluate": "evaluation",
+    "Model": "models.model",
     "ParametricEmbedding": "embedding",
 }
 

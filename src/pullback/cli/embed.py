@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import FORMATS, Decimal, Device, Scale, Seed, check_output, progress_bar
+from pullback.cli.inputs import FORMATS, Decimal, Encoding, Header, refuse_ignored
+from pullback.cli.shared import Device, Scale, Seed, check_output, progress_bar
 from pullback.report.terminal import say
 
 Loss = Literal["mds", "eigenmaps", "contrastive", "smooth-contrastive", "lle"]
@@ -38,6 +39,8 @@ def embed(
         list[str] | None, typer.Option(help="A column to use that looks like an identifier.")
     ] = None,
     decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
     device: Device = None,
     seed: Seed = 0,
 ) -> None:
@@ -47,45 +50,47 @@ def embed(
         check_output(plot, table, rows)
         if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.resolve() == out.resolve():
             raise ValueError(f"{plot}: a plot needs a file of its own: .png, .svg or .pdf.")
-    import numpy as np
+    refuse_ignored("it needs --virtual", anchors=virtual == "none" and anchors != "neighbours")
     import pandas as pd
 
     from pullback.core.atomic import replacing
     from pullback.core.codec import Codec
     from pullback.core.schema import Schema
     from pullback.embedding import ParametricEmbedding
+    from pullback.files import unused
     from pullback.files.arrays import holds_arrays
-    from pullback.files.labelled import Labelled
-    from pullback.files.reader import Reader, about, find_column, inert
+    from pullback.files.errors import about
+    from pullback.files.reader import Reader, find_column
+    from pullback.files.reading import Training
+    from pullback.files.spreadsheet import inert
     from pullback.report.embedding import scatter
     from pullback.report.plots import save
 
-    def read(path: Path, reader: Reader) -> tuple[Any, Any]:
-        """Return the rows, and the target's values if the file has them."""
-        if holds_arrays(path):
-            stack = replace(reader, target=target).stack(path, bool(target) and path == table)
-            return stack.rows(), None if stack.y is None else pd.Series(stack.y, name=target)
-        frame = reader.read(path)
-        assert isinstance(frame, pd.DataFrame)
-        if target is None or (path != table and getattr(colours, "name", None) not in frame):
-            return frame, None
-        return frame, frame[find_column(target, frame.columns) if path == table else colours.name]
-
+    reader = Reader(None, (), drop or (), keep or (), decimal, encoding, header, "train")
+    reader.check_applies(table, rows)
+    frame: Any
     with about(table):
-        frame, colours = read(table, Reader(decimal=decimal, part="train"))
-        is_column = colours is not None and isinstance(frame, pd.DataFrame)
-        left_out = [*(drop or ()), *([colours.name] if is_column else [])]
-        used = Labelled(frame, np.zeros(len(frame))).features(left_out, keep or ())
-        schema = Schema.infer(used.X)
-        cells = schema.cells(used.X)
+        if holds_arrays(table):
+            stack = replace(reader, target=target).stack(table, labelled=bool(target))
+            frame, reading, notes = stack.rows(), stack.reading, list[str]()
+            colours = None if stack.y is None else pd.Series(stack.y, name=target)
+        else:
+            source = reader.table(table, whole=True)
+            frame = next(source.blocks)
+            colours = None if target is None else frame.pop(find_column(target, frame.columns))
+            reading = replace(source.reading, target=None if colours is None else colours.name)
+            frame, notes = unused.features(frame, source.keep, None)
+        schema = Schema.infer(frame)
+        cells = schema.cells(frame)
         codec = Codec.fit(schema, cells, None if scale == "none" else scale)
     known = new = codec.encode(cells)
     if rows is not None:
         with about(rows):
-            frame, colours = read(rows, Reader(decimal=decimal).matching(codec))
+            frame = replace(reader, part="test").following(Training.of(codec, reading)).read(rows)
+            colours = frame.get(reading.target) if isinstance(frame, pd.DataFrame) else None
             new = codec.encode(schema.cells(frame))
     console = Console(stderr=True)
-    for note in used.notes:
+    for note in notes:
         say(console, note)
     if count := int(new.unreadable.sum()):
         say(console, f"warning: {count:,} rows have an unseen category, a gap or an infinity.")

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import (
+from pullback.cli.inputs import (
+    Classes,
     Decimal,
-    Device,
-    Model,
-    Scheduler,
-    Seed,
+    Encoding,
+    Header,
+    ModelFile,
+    ModelLayout,
+    ModelMissing,
+    ModelOutput,
+    ModelPath,
+    ModelPixels,
+    ModelScores,
     Target,
     Trust,
-    check_output,
-    load_model,
-    progress_bar,
+    following,
+    intake,
+    refuse_ignored,
 )
+from pullback.cli.shared import Device, Scheduler, Seed, check_output, progress_bar
 from pullback.report import terminal
 
 if TYPE_CHECKING:
@@ -64,9 +71,9 @@ class Outputs:
             with progress_bar("Writing the report", total=None):
                 page.write(self.report, contest, rows)
         if self.json is not None:
-            figures = contest[-1].result.summary()
+            figures = {"name": contest[-1].name} | contest[-1].result.summary()
             if len(contest) > 1:
-                figures["bare"] = contest[0].result.summary()
+                figures["bare"] = {"name": contest[0].name} | contest[0].result.summary()
             with replacing(self.json) as file:
                 file.write(json.dumps(figures, indent=2).encode() + b"\n")
 
@@ -88,7 +95,7 @@ class Outputs:
 def read_rules(path: Path | None) -> Rules | None:
     """Read the file given as ``--rules``."""
     from pullback.evaluation import Rules
-    from pullback.files.reader import about
+    from pullback.files.errors import about
 
     if path is None:
         return None
@@ -114,9 +121,17 @@ def evaluate(
     report: Report = None,
     json_path: Json = None,
     min_robust_accuracy: Minimum = None,
-    model: Model = None,
+    model: ModelPath = None,
     trust: Trust = False,
+    classes: Classes = None,
+    model_output: ModelOutput = None,
+    model_scores: ModelScores = None,
+    model_layout: ModelLayout = None,
+    model_pixels: ModelPixels = None,
+    model_missing: ModelMissing = None,
     decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
     device: Device = None,
     scheduler: Scheduler = None,
     seed: Seed = 0,
@@ -126,35 +141,52 @@ def evaluate(
     outputs.check(subject, rows, rules, model, units_of)
     from pullback.defense import load
     from pullback.evaluation.contest import Attacked
+    from pullback.files.errors import about
     from pullback.files.labelled import Labelled
-    from pullback.files.reader import Reader, about
+    from pullback.files.reader import Reader
     from pullback.models.opening import model_format
 
     with about(subject):
         is_bare = model_format(subject) is not None
-    estimator, reader = load_model(model, trust), Reader(target, decimal=decimal)
-    fitted = load_model(subject, trust) if is_bare else load(subject, estimator, device)
+    reader = Reader(target, decimal=decimal, encoding=encoding, header=header)
+    reader.check_applies(rows)
     options: dict[str, Any] = {"epsilon": epsilon, "norm": norm, "rules": read_rules(rules)}
     options["scheduler"] = scheduler
-    if not is_bare:
-        reader = reader.matching(fitted.guard_.codec)
+    hints = {
+        "classes": classes,
+        "model_output": model_output,
+        "model_scores": model_scores,
+        "model_layout": model_layout,
+        "model_pixels": model_pixels,
+        "model_missing": model_missing,
+    }
+    if is_bare:
+        refuse_ignored("the subject is a model", model=units_of is None and model, device=device)
+        source = ModelFile(subject, trust, **hints)  # type: ignore[arg-type]
+        fitted = source.open()
+        reader = replace(reader, model=intake(fitted))
+        estimator = ModelFile(model, trust).open() if model else None
+    else:
+        refuse_ignored("a defence knows how to call its model", **hints)
+        estimator = ModelFile(model, trust).open()
+        fitted = load(subject, estimator, device)
+        reader = following(reader, fitted, target)
     if units_of is not None:
         donor = load(units_of, estimator)
-        reader = reader.matching(donor.guard_.codec)
-        options |= {
-            "scale": donor.scale_,
-            "epsilon": donor.epsilon_ if epsilon is None else epsilon,
-        }
+        reader = following(reader, donor, target) if is_bare else reader
+        options["scale"] = donor.scale_
+        options["epsilon"] = donor.epsilon_ if epsilon is None else epsilon
     if is_bare and options["epsilon"] is None:
         raise ValueError(f"{subject}: a bare model has no budget; pass --epsilon or --units-of.")
     with about(rows), progress_bar("Attacking") as progress:
         test = Labelled.read(rows, reader)
-        if is_bare:
-            names = getattr(fitted, "feature_names_in_", None)
-            test = test.features(only=names if reader.schema is None else reader.schema.names)
-        name = "Bare model" if is_bare else "Defence"
+        if is_bare and reader.training is not None:
+            test = test.only(reader.training.schema)
+        name, fitted = (
+            ("Bare model", source.for_rows(fitted, test)) if is_bare else ("Defence", fitted)
+        )
         contest = [Attacked.run(name, fitted, test, attack_rows, seed, progress, **options)]
-    for note in test.notes:
+    for note in [*test.notes, *getattr(contest[0].model, "notes", ())]:
         terminal.say(Console(), note)
     outputs.write(contest, test)
     outputs.show(contest)

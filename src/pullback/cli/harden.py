@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,19 +11,25 @@ import typer
 from rich.console import Console
 
 from pullback.cli.evaluate import AttackRows, Json, Minimum, Outputs, Report, RulesFile, read_rules
-from pullback.cli.shared import (
+from pullback.cli.inputs import (
     FORMATS,
+    Classes,
     Decimal,
-    Device,
-    Model,
-    Scale,
-    Seed,
+    Encoding,
+    Header,
+    ModelFile,
+    ModelLayout,
+    ModelMissing,
+    ModelOutput,
+    ModelPath,
+    ModelPixels,
+    ModelScores,
     Target,
     Trust,
-    check_output,
-    load_model,
-    progress_bar,
+    intake,
+    refuse_ignored,
 )
+from pullback.cli.shared import Device, Scale, Seed, check_output, progress_bar
 from pullback.report import terminal
 
 if TYPE_CHECKING:
@@ -44,8 +51,14 @@ def harden(
         Path | None,
         typer.Option(help="Rows to score. By default TRAIN's test part, or a quarter of it."),
     ] = None,
-    model: Model = None,
+    model: ModelPath = None,
     trust: Trust = False,
+    classes: Classes = None,
+    model_output: ModelOutput = None,
+    model_scores: ModelScores = None,
+    model_layout: ModelLayout = None,
+    model_pixels: ModelPixels = None,
+    model_missing: ModelMissing = None,
     epsilon: Annotated[
         float | None, typer.Option(help="The L2 budget. By default it is chosen from the data.")
     ] = None,
@@ -68,6 +81,8 @@ def harden(
     json_path: Json = None,
     min_robust_accuracy: Minimum = None,
     decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
     device: Device = None,
     seed: Seed = 0,
 ) -> None:
@@ -75,40 +90,58 @@ def harden(
     check_output(out, train, test, model, rules)
     outputs = Outputs(report, json_path, min_robust_accuracy)
     outputs.check(out, train, test, model, rules)
-    from pullback.core.schema import Schema
+    refuse_ignored("no model is given", no_purify=model is None and not purify)
     from pullback.defense import Defense
-    from pullback.files.arrays import has_test_part
+    from pullback.files.errors import about
     from pullback.files.labelled import Labelled
-    from pullback.files.reader import Reader, about
+    from pullback.files.reader import Reader, has_test_part
 
-    estimator, limits = load_model(model, trust), read_rules(rules)
+    hints = classes, model_output, model_scores, model_layout, model_pixels, model_missing
+    source = ModelFile(model, trust, *hints)
+    estimator, limits = source.open(), read_rules(rules)
     budget = "auto" if epsilon is None else epsilon
     units = None if scale == "none" else scale
-    defense = Defense(estimator, None, budget, units, purify, false_alarm_rate, device, seed)
+    defense = Defense(None, None, budget, units, purify, false_alarm_rate, device, seed)
     defense.check_parameters()
-    reader = Reader(target, text or (), decimal, None, "train", size, raw_bytes=units is None)
+    choices = text or (), drop or (), keep or (), decimal, encoding, header, "train", size
+    reader = Reader(target, *choices, raw_bytes=units is None, model=intake(estimator))
+    reader.check_applies(train, test)
     with about(train):
         rows = Labelled.read(train, reader)
-        if hasattr(estimator, "classes_"):
+        if hasattr(estimator, "classes_") and classes is None:
             rows = rows.spelled_as(estimator.classes_.tolist())
-        rows = rows.features(drop or (), keep or (), getattr(estimator, "feature_names_in_", None))
-        schema = Schema.infer(rows.X)
-        if test is None and has_test_part(train):
-            test = train
-        elif test is None:
+        defense.set_params(estimator=source.for_rows(estimator, rows))
+        test = train if test is None and has_test_part(train) else test
+        if test is None:
             rows, test_rows = rows.split(_TEST_SHARE, seed)
             rows.notes.append(f"Held out {len(test_rows.y):,} rows for testing.")
+        training = rows.training()
     if test is not None:
         with about(test):
-            raw_bytes = len(schema.shape) > 1 and bool(rows.X.max() > 1)
-            reader = Reader(rows.target, decimal=decimal, schema=schema, raw_bytes=raw_bytes)
-            test_rows = Labelled.read(test, reader)
-            schema.cells(test_rows.X)  # so that a bad test file fails before the fit
+            # A position holds only for a file with training's columns, and the saved name for any.
+            named = None if training.reading.target else target
+            later = replace(reader, part="test", model=None).following(training, named)
+            test_rows = Labelled.read(test, later)
+            if seen := test_rows.count_among(rows, training.schema):
+                test_rows.notes.append(
+                    f"warning: {seen:,} of the {len(test_rows.y):,} test rows are also training "
+                    "rows, so the figures may flatter."
+                )
+    is_seen = estimator is not None and test is None
+    if is_seen:
+        rows.notes.append(
+            "The model may have been trained on them, so the figures are for the manifold alone; "
+            "--test with fresh rows would give those that depend on the model."
+        )
+        if min_robust_accuracy is not None:
+            raise ValueError(
+                "--min-robust-accuracy needs --test, with rows that the model has not seen."
+            )
     if limits is not None:
         with about(f"{rules} on {test or train}"):
-            limits.limits(schema, schema.cells(test_rows.X))
+            limits.limits(training.schema, training.schema.cells(test_rows.X))
     with about(train):
-        comparison, contest = _fit(defense, rows, test_rows, limits, attack_rows, seed)
+        comparison, contest = _fit(defense, rows, test_rows, limits, attack_rows, seed, is_seen)
     outputs.write(contest, rows)
     if outputs.passes(contest):
         defense.save(out)
@@ -139,7 +172,13 @@ def demo(report: Report = None, seed: Seed = 0) -> None:
 
 
 def _fit(
-    defense: Defense, train: Labelled, test: Labelled, rules: Rules | None, limit: int, seed: int
+    defense: Defense,
+    train: Labelled,
+    test: Labelled,
+    rules: Rules | None,
+    limit: int,
+    seed: int,
+    alone: bool = False,
 ) -> tuple[Comparison, list[Attacked]]:
     from pullback.evaluation.hardening import Comparison
 
@@ -149,11 +188,14 @@ def _fit(
     with progress_bar("Fitting") as progress:
         start = time.perf_counter()
         defense.fit(train.X, train.y, progress=progress)
+    defense.reading_ = train.reading
+    for note in getattr(defense.guard_.classifier, "notes", ()):
+        terminal.say(console, note)
     console.print(
         f"Fitted to {len(train.y):,} rows, {defense.n_features_in_:,} columns and "
         f"{len(defense.classes_):,} classes in {time.perf_counter() - start:.1f} s.",
         highlight=False,
     )
     with progress_bar("Attacking") as progress:
-        comparison = Comparison.measure(defense, train, test)
+        comparison = Comparison.measure(defense, train, test, alone)
         return comparison, comparison.attack(rules, limit, seed, progress)

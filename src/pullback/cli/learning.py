@@ -120,8 +120,8 @@ def _compare(
     device: str | None,
     jobs: int,
 ) -> None:
+    from pullback.files.errors import about
     from pullback.files.images import read_images
-    from pullback.files.reader import about
     from pullback.manifolds.base import check_device
 
     place, data = check_device(device or "cpu"), read_images(images)

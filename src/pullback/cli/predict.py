@@ -8,17 +8,17 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import (
+from pullback.cli.inputs import (
     FORMATS,
     Decimal,
-    Device,
-    Model,
-    Scheduler,
+    Encoding,
+    Header,
+    ModelFile,
+    ModelPath,
     Trust,
-    check_output,
-    load_model,
-    progress_bar,
+    following,
 )
+from pullback.cli.shared import Device, Scheduler, check_output, progress_bar
 from pullback.report.terminal import say
 
 Saved = Annotated[Path, typer.Argument(help="A saved defence.")]
@@ -28,9 +28,11 @@ def predict(
     defense: Saved,
     rows: Annotated[Path, typer.Argument(help=f"Rows to label: {FORMATS}.")],
     out: Annotated[Path, typer.Option(help="Where to write the CSV.")],
-    model: Model = None,
+    model: ModelPath = None,
     trust: Trust = False,
     decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
     device: Device = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -38,10 +40,13 @@ def predict(
     check_output(out, defense, rows, model)
     from pullback.defense import load
     from pullback.deployment.scoring import score
+    from pullback.files.reader import Reader
 
-    fitted = load(defense, load_model(model, trust), device)
+    reader = Reader(decimal=decimal, encoding=encoding, header=header)
+    reader.check_applies(rows)
+    fitted = load(defense, ModelFile(model, trust).open(), device)
     with progress_bar("Certifying", total=None, unit="rows") as progress:
-        notes = score(fitted, rows, out, decimal, scheduler, progress)
+        notes = score(fitted, rows, out, following(reader, fitted), scheduler, progress)
     for note in notes:
         say(Console(stderr=True), note)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
@@ -14,21 +14,7 @@ from rich.progress import Progress, TextColumn
 
 from pullback.report.terminal import say
 
-FORMATS = "CSV, TSV, Parquet, xlsx, .npz or a folder of images"
-Decimal = Annotated[
-    Literal[".", ","] | None,
-    typer.Option(help="The decimal mark, for a file that leaves it in doubt."),
-]
-Target = Annotated[
-    str | None, typer.Option(help="A table's label column: a name, a position, or 'last'.")
-]
 Scale = Annotated[Literal["auto", "standard", "none"], typer.Option(help="The units of distance.")]
-Model = Annotated[
-    Path | None, typer.Option(help="A fitted classifier: skops, ONNX, XGBoost or LightGBM.")
-]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Load a pickle, joblib or torch model, which can run code.")
-]
 Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda.")]
@@ -65,21 +51,19 @@ def check_output(out: Path, *inputs: Path | None) -> None:
     from pullback.core.atomic import check_destination
 
     check_destination(out)
+    check_apart(out, *inputs)
+
+
+def check_apart(out: Path, *inputs: Path | None) -> None:
+    """Refuse an output that is an input, or lies in one."""
     for path in filter(None, inputs):
+        # A link may lie in the folder, or lead there.
+        places = out.resolve(), out.parent.resolve() / out.name
+        if path.is_dir() and any(place.is_relative_to(path.resolve()) for place in places):
+            raise ValueError(f"{out}: lies in the input folder {path}; write it elsewhere.")
         if out.resolve() == path.resolve() or (
             out.is_file() and path.is_file() and out.samefile(path)
         ):
             raise ValueError(
                 f"{out}: is also another of this run's files, and would be overwritten."
             )
-
-
-def load_model(path: Path | None, trust: bool) -> Any:
-    """Read the classifier given as ``--model``."""
-    if path is None:
-        return None
-    from pullback.files.reader import about
-    from pullback.models.opening import read_model
-
-    with about(path):
-        return read_model(path, trust)

@@ -8,17 +8,18 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import (
+from pullback.cli.inputs import (
     Decimal,
-    Model,
-    Scale,
-    Seed,
+    Encoding,
+    Header,
+    ModelFile,
+    ModelPath,
     Target,
     Trust,
-    check_output,
-    load_model,
-    progress_bar,
+    following,
+    refuse_ignored,
 )
+from pullback.cli.shared import Scale, Seed, check_output, progress_bar
 from pullback.report import terminal
 
 
@@ -33,36 +34,46 @@ def audit(
         Path | None, typer.Option(help="Where to save a picture, such as a PNG.")
     ] = None,
     scale: Scale = "auto",
-    model: Model = None,
+    model: ModelPath = None,
     trust: Trust = False,
     decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
 ) -> None:
     """Compare the topology of data with generated rows, or with a defence's manifold."""
     if (samples is None) == (defense is None):
         raise ValueError("give either --samples or --defense.")
     if plot is not None:
-        check_output(plot, data, samples, defense)
+        check_output(plot, data, samples, defense, model)
     from pullback import topology
     from pullback.core.codec import Codec
     from pullback.core.schema import Schema
     from pullback.defense import load
+    from pullback.files.errors import about
     from pullback.files.labelled import Labelled
-    from pullback.files.reader import Reader, about
+    from pullback.files.reader import Reader
+    from pullback.files.reading import Training
 
-    console, reader = Console(), Reader(target, decimal=decimal, part="train")
+    console = Console()
+    reader = Reader(target, decimal=decimal, encoding=encoding, header=header, part="train")
+    reader.check_applies(data, samples)
     if defense is not None:
-        fitted = load(defense, load_model(model, trust))
+        refuse_ignored("a defence has units of its own", scale=scale != "auto")
+        fitted = load(defense, ModelFile(model, trust).open())
         with about(data):
-            rows = Labelled.read(data, reader.matching(fitted.guard_.codec))
+            rows = Labelled.read(data, following(reader, fitted, target))
             result = topology.audit(rows.X, rows.y, fitted)
     elif samples is not None:
+        refuse_ignored("it applies only with --defense", model=model, trust=trust)
         with about(data):
-            rows = Labelled.read(data, reader).features()
+            rows = Labelled.read(data, reader)
             schema = Schema.infer(rows.X)
             codec = Codec.fit(schema, schema.cells(rows.X), None if scale == "none" else scale)
         with about(samples):
-            generated = codec.vectors(Reader(decimal=decimal).matching(codec).read(samples))
-            result = topology.audit(codec.vectors(rows.X), rows.y, generated)
+            later = reader.following(Training.of(codec, rows.reading))
+            result = topology.audit(
+                codec.vectors(rows.X), rows.y, codec.vectors(later.read(samples))
+            )
     for note in rows.notes:
         terminal.say(console, note)
     terminal.table(console, "Pieces and loops", *result.table())

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from rich.console import Console
 
-from pullback.cli.shared import Device, Seed
+from pullback.cli.shared import Device, Seed, check_apart
 from pullback.report.terminal import say, table
 
 if TYPE_CHECKING:
@@ -103,6 +103,7 @@ def train(
     _refuse_unused(recipe, recipe.options | given(setting=setting))
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out}: is a file, not a folder.")
+    check_apart(out, images)
     with _process_group(device) as place:
         data = read_images(images, size)
         if epsilon and data.train.in_unit_range():

@@ -16,7 +16,7 @@ from torch import Tensor
 from pullback.core.atomic import replacing
 
 FORMAT = "pullback-defense"
-VERSION = 2  # version 1 is the same, but has no box
+VERSION = 3
 
 
 def write(

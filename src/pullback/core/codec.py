@@ -15,6 +15,8 @@ from pullback.core.scale import Scale
 from pullback.core.schema import UNSEEN, Rows, Schema, as_rows
 
 MAX_VECTOR_WIDTH = 50_000
+MAX_ONE_HOT_CELLS = 150_000_000  # 1.2 GB, of which a fit holds several copies
+MAX_ROWS = 200_000  # that a fit learns from; its schedule would visit no more than this twice
 _MAX_LEVELS = 12  # a column with so few values takes no others
 LARGEST = 1e100  # squares of anything larger could overflow
 
@@ -72,6 +74,15 @@ class Codec:
             raise ValueError(
                 f"the categories expand to {width:,} columns; the limit is {MAX_VECTOR_WIDTH:,}."
             )
+        one_hot = sum(map(len, schema.categories.values()))
+        # Every row is encoded once, but only some are copied further.
+        if one_hot * max(min(len(cells), MAX_ROWS), len(cells) / 5) > MAX_ONE_HOT_CELLS:
+            largest = max(schema.categories, key=lambda column: len(schema.categories[column]))
+            raise ValueError(
+                f"the categories expand to {one_hot:,} columns in each of {len(cells):,} rows, "
+                "which takes too much memory; leave out columns such as "
+                f"{schema.name(largest)!r}, or merge their rare values."
+            )
         stats = np.zeros((4, schema.width))
         levels = np.full((schema.width, _MAX_LEVELS), np.inf)
         for column, values in enumerate(cells.cpu().numpy().T):
@@ -105,7 +116,7 @@ class Codec:
             dtype = torch.bool if name in ("whole", "gaps") else torch.float64
             if part.shape != shape or part.dtype != dtype or part.isnan().any():
                 raise ValueError(f"the columns' {name} does not fit the schema")
-        scale = Scale(state["centre"], state["unit"], state["knee"], schema.names)
+        scale = Scale(state["centre"], state["unit"], state["knee"], schema)
         if not ((scale.unit > 0) & (scale.knee >= 0)).all():
             raise ValueError("the scale is not positive")
         return cls(schema, scale, *(state[part.name] for part in fields(cls)[2:]))
@@ -124,6 +135,13 @@ class Codec:
             return None
         return self.scale.apply(torch.stack([self.low.min(), self.high.max()])[:, None])
 
+    def stretch(self, cells: Tensor, rule: Any, left_out: Tensor) -> Tensor:
+        """Return how much longer each coordinate would be, in units fitted without some rows."""
+        other = Scale.fit(rule, cells[~left_out], self.schema)
+        ratio = (self.scale.unit / other.unit).where((self.scale.knee > 0) == (other.knee > 0), 1.0)
+        fixed = sum(map(len, self.schema.categories.values())) + int(self.gaps.sum())
+        return torch.cat([ratio[self.schema.numeric], ratio.new_ones(fixed)])
+
     def encode(self, cells: Tensor) -> Encoded:
         """Map cells shaped (n_rows, n_columns) to finite vectors."""
         # One cheap test settles the usual case. NaN fails it too.
@@ -134,7 +152,9 @@ class Codec:
             )
         missing, present = cells.isnan(), cells.abs() <= LARGEST
         unreadable = (~present & ~(missing & self.gaps)).any(1) | missing.all(1)
-        parts = [self.scale.apply(cells.where(present, self.usual))[:, self.schema.numeric]]
+        # Clipping, unlike replacing, brings no two rows further apart, and so voids no radius.
+        numbers = cells.clamp(-LARGEST, LARGEST).where(cells.isfinite(), self.usual)
+        parts = [self.scale.apply(numbers)[:, self.schema.numeric]]
         for column, values in self.schema.categories.items():
             parts.append(cells[:, column, None] == torch.arange(len(values), device=cells.device))
             unreadable |= cells[:, column] == UNSEEN

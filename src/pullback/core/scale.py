@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from pullback.core.schema import UNSEEN, Schema, positions
+from pullback.core.schema import UNSEEN, Schema, as_rows, positions
 
 _HEAVY_TAIL = 5.0  # standard deviation over median departure: 1.5 if normal, 3.6 if log-normal
 _RARE_COST = 3.0  # units that a typical departure from a column's usual value may cost
@@ -26,7 +27,7 @@ class Scale:
     Attributes
     ----------
     centre, unit, knee : Tensor of shape (n_columns,)
-    names : the columns' names, if they have any
+    schema : the columns that it was fitted to
 
     Examples
     --------
@@ -38,7 +39,12 @@ class Scale:
     centre: Tensor
     unit: Tensor
     knee: Tensor
-    names: list[Any] | None = None
+    schema: Schema | None = None
+
+    @property
+    def names(self) -> list[Any] | None:
+        """The columns' names, if they have any."""
+        return None if self.schema is None else self.schema.names
 
     @classmethod
     def fit(cls, rule: Any, cells: Tensor, schema: Schema) -> Scale:
@@ -50,7 +56,7 @@ class Scale:
                 if UNSEEN in order:
                     raise ValueError(f"scale has no column {schema.names[order.index(UNSEEN)]!r}.")
             centre, unit, knee = (part[order].to(cells.device) for part in rule.state().values())
-            return cls(centre, _check_units(unit, schema), knee, schema.names)
+            return cls(centre, _check_units(unit, schema), knee, schema)
         parts = cells.new_tensor([[0.0], [1.0], [0.0]]).repeat(1, schema.width)
         if isinstance(rule, str):
             if rule not in ("auto", "standard"):
@@ -59,15 +65,21 @@ class Scale:
                 )
             if rule == "standard" or len(schema.shape) == 1:
                 measure = _standard if rule == "standard" else _automatic
+                constant, rare = list[int](), list[int]()
                 for column in schema.numeric:
                     values = cells[:, column].cpu().numpy()
                     values = values[~np.isnan(values)]
                     if len(values):
                         parts[:, column] = cells.new_tensor(measure(values))
+                        odd = min((values != values[0]).sum(), (values != values[-1]).sum())
+                        (constant if odd == 0 else rare if odd == 1 else []).append(column)
+                if constant and len(rare) > 2:
+                    # Where several columns vary in one row only, constant ones will in later rows.
+                    parts[1, constant] = parts[1, rare].median()
         elif rule is not None:
             parts[1] = _check_units(cells.new_tensor(_per_column(rule, schema)), schema)
             parts[1, list(schema.categories)] = 1
-        return cls(parts[0], parts[1], parts[2], schema.names)
+        return cls(parts[0], parts[1], parts[2], schema)
 
     def state(self) -> dict[str, Tensor]:
         """Return the tensors, by name."""
@@ -87,19 +99,36 @@ class Scale:
         """The positions of the columns that go through the warp."""
         return self.knee.nonzero()[:, 0]
 
-    def _bend(self, values: Tensor, function: Any) -> Tensor:
-        if not len(self.warped):
+    def _bend(self, values: Tensor, function: Any, columns: Any) -> Tensor:
+        knee = self.knee[columns]
+        warped = self.warped if isinstance(columns, slice) else knee.nonzero()[:, 0]
+        if not len(warped):
             return values
-        knee = self.knee[self.warped]
-        return values.index_copy(-1, self.warped, knee * function(values[..., self.warped] / knee))
+        bent = knee[warped] * function(values[..., warped] / knee[warped])
+        return values.index_copy(-1, warped, bent)
 
-    def apply(self, cells: Tensor) -> Tensor:
-        """Convert cells from their own units to the units of distance."""
-        return self._bend(cells - self.centre, torch.asinh) / self.unit
+    def _columns(self, values: Any) -> tuple[Tensor, Any]:
+        """Read rows as cells, and tell whether they hold all columns or only the numeric ones."""
+        schema = self.schema
+        if schema is None or (isinstance(values, Tensor) and not schema.categories):
+            return values, slice(None)
+        is_numeric = np.shape(values)[-1:] == (len(schema.numeric),) and bool(schema.categories)
+        if is_numeric and isinstance(values, pd.DataFrame) and schema.names is not None:
+            values = values[[schema.names[column] for column in schema.numeric]]
+        if not isinstance(values, Tensor):
+            rows = as_rows(values)
+            values = torch.tensor(np.asarray(rows, float)) if is_numeric else schema.cells(rows)
+        return values.to(self.unit.device), schema.numeric if is_numeric else slice(None)
 
-    def invert(self, scaled: Tensor) -> Tensor:
+    def apply(self, cells: Any) -> Tensor:
+        """Convert rows, or their numeric columns, from their own units to those of distance."""
+        cells, at = self._columns(cells)
+        return self._bend(cells - self.centre[at], torch.asinh, at) / self.unit[at]
+
+    def invert(self, scaled: Any) -> Tensor:
         """Convert from the units of distance to the columns' own."""
-        return self._bend(scaled * self.unit, torch.sinh) + self.centre
+        scaled, at = self._columns(torch.as_tensor(scaled))
+        return self._bend(scaled * self.unit[at], torch.sinh, at) + self.centre[at]
 
     def reach(self, cells: Tensor, distance: float) -> tuple[Tensor, Tensor]:
         """Return the lowest and highest value of each cell, if it alone moves by `distance`."""

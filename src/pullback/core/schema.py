@@ -21,6 +21,8 @@ from pandas.api import types
 from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
 
+from pullback.core.novelty import never_recurs
+
 UNSEEN = -1
 MAX_COLUMNS = 50_000
 MAX_CATEGORIES = 2_000  # in one column
@@ -70,10 +72,17 @@ def concatenate(parts: Sequence[Any]) -> Rows:
 
 
 def loose(name: Any) -> str:
-    """Reduce a name or category to what a person would read: no case, no stray spaces."""
-    if isinstance(name, float) and name.is_integer():
-        name = int(name)
-    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
+    """Reduce a name or category to what a person would read: no case, stray spaces or quotes.
+
+    Examples
+    --------
+    >>> loose(" 'Big  One'"), loose("10.0"), loose(10.0)
+    ('big one', '10', '10')
+    """
+    text = " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
+    if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
 
 
 def positions(wanted: Sequence[Any], known: Sequence[Any]) -> list[int]:
@@ -101,11 +110,6 @@ def model_columns(wanted: Sequence[Any], known: Sequence[Any]) -> list[int]:
     ]
 
 
-def is_identifier(column: pd.Series) -> bool:
-    """Tell whether nearly every value is distinct, so that new rows would all be unseen."""
-    return column.count() >= 20 and column.nunique() > 0.9 * column.count()
-
-
 @dataclass(frozen=True)
 class Schema:
     """What the training rows looked like.
@@ -116,7 +120,9 @@ class Schema:
     shape : the shape of one row
     names : the column names, or None without a DataFrame
     dtypes : one name for an array or tensor, one a column for a DataFrame
-    categories : the legal values of each categorical column, by position
+    categories : the legal values of each categorical column, by position, as JSON holds them
+    originals : what it takes to restore each such column as a model was trained on it
+        Its values' `type`, whether they are `ordered`, and whether a gap `is_none`, not NaN.
 
     Examples
     --------
@@ -131,10 +137,11 @@ class Schema:
     names: list[Any] | None
     dtypes: list[str]
     categories: dict[int, list[Any]] = field(default_factory=dict)
+    originals: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def infer(cls, X: Rows) -> Schema:
-        """Describe training rows. Text and pandas categories are categorical."""
+        """Describe rows. Text, dates and pandas categories are categorical."""
         shape, width = list(X.shape[1:]), math.prod(X.shape[1:])
         if not 0 < width <= MAX_COLUMNS:
             raise ValueError(
@@ -145,9 +152,37 @@ class Schema:
             return cls("tensor", shape, None, [str(X.dtype).removeprefix("torch.")])
         if isinstance(X, pd.DataFrame):
             names = [_plain(name) for name in X.columns]
-            return cls("frame", shape, names, [str(t) for t in X.dtypes], _categories(X))
-        text = {} if X.dtype.kind in "biuf" else _categories(pd.DataFrame(X))
-        return cls("array", shape, None, [X.dtype.name if X.dtype.kind in "biuf" else "O"], text)
+            return cls("frame", shape, names, [_type_name(t) for t in X.dtypes], *_categories(X))
+        if X.dtype.kind in "biuf":
+            return cls("array", shape, None, [X.dtype.name])
+        return cls("array", shape, None, ["O"], *_categories(pd.DataFrame(X, dtype=object)))
+
+    def check_learnable(self, X: Rows) -> None:
+        """Refuse a column of training rows for which a defence would flag most later rows."""
+        frame = pd.DataFrame(X) if self.categories else pd.DataFrame()
+        for column, values in self.categories.items():
+            name, cells = self.name(column), frame.iloc[:, column]
+            if cells.dtype.kind in "mM":
+                raise ValueError(
+                    f"column {name!r} holds {cells.dtype} values; convert them to numbers."
+                )
+            if cells.dtype != "category" and (cause := never_recurs(cells)):
+                raise ValueError(
+                    f"column {name!r} {cause}, so later rows would be flagged for new values; "
+                    "drop it, embed it as numbers, or keep it with astype('category')."
+                )
+            if len(values) > MAX_CATEGORIES:
+                raise ValueError(
+                    f"column {name!r} has {len(values):,} categories; "
+                    f"the limit is {MAX_CATEGORIES:,}."
+                )
+
+    @cached_property
+    def _category_types(self) -> dict[int, pd.CategoricalDtype]:
+        return {
+            column: _restored(values, self.originals.get(column, {}))
+            for column, values in self.categories.items()
+        }
 
     @cached_property
     def width(self) -> int:
@@ -254,11 +289,33 @@ class Schema:
                 yield _cast(values, types.pandas_dtype(dtype))
                 continue
             codes = np.nan_to_num(values, nan=UNSEEN).astype(int)
-            series = pd.Series(pd.Categorical.from_codes(codes, pd.Index(self.categories[column])))
+            series = pd.Series(pd.Categorical.from_codes(codes, dtype=self._category_types[column]))
             if dtype != "category":
-                is_text = "str" in str(dtype)
-                series = series.astype(dtype if is_text else object)
+                is_own_type = re.search("str|datetime|period", str(dtype))
+                series = series.astype(dtype if is_own_type else object)
+            if series.dtype == object and self.originals.get(column, {}).get("is_none"):
+                series = series.where(series.notna(), None)
             yield series
+
+
+def _type_name(dtype: Any) -> str:
+    """Name a column's type so that pandas can read the name back."""
+    name = str(dtype)
+    return "O" if isinstance(dtype, pd.ArrowDtype) and re.search(r"[(<]", name) else name
+
+
+def _restored(values: list[Any], original: dict[str, Any]) -> pd.CategoricalDtype:
+    """Undo `_plain` on a column's categories."""
+    kind = original.get("type", "object")
+    if kind.startswith("interval"):
+        dtype = types.pandas_dtype(kind)
+        ends = pd.DataFrame([value[1:-1].split(", ") for value in values]).astype(dtype.subtype)
+        index = pd.IntervalIndex.from_arrays(ends[0], ends[1], dtype=dtype)
+    elif kind == "date":
+        index = pd.Index(pd.to_datetime(values).date)
+    else:
+        index = pd.Index(values) if kind == "object" else pd.Index(values).astype(kind)
+    return pd.CategoricalDtype(index, original.get("ordered", False))
 
 
 def _plain(value: Any) -> Any:
@@ -270,33 +327,33 @@ def _plain(value: Any) -> Any:
 _NUMBER_KINDS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
-def _categories(frame: pd.DataFrame) -> dict[int, list[Any]]:
-    found = {}
-    for position, (name, column) in enumerate(frame.items()):
-        kind = types.infer_dtype(column.dropna() if column.dtype == object else column)
-        if kind in _NUMBER_KINDS or column.isna().all():
+def _categories(frame: pd.DataFrame) -> tuple[dict[int, list[Any]], dict[int, dict[str, Any]]]:
+    """Return `Schema.categories` and `Schema.originals`."""
+    categories, originals = {}, {}
+    for position in np.flatnonzero([dtype.kind not in "biuf" for dtype in frame.dtypes]).tolist():
+        name, column = frame.columns[position], frame.iloc[:, position]
+        cells, is_category = column.dropna(), column.dtype == "category"
+        kind = types.infer_dtype(cells)
+        if kind in _NUMBER_KINDS or not len(cells):
             continue
-        if kind == "categorical":
-            values = [_plain(value) for value in column.cat.categories]
-        elif kind in ("string", "mixed", "mixed-integer"):
-            if not all(
-                isinstance(cell, str | int | float | np.generic) for cell in column.dropna()
-            ):
-                raise TypeError(f"column {name!r}: each argument must be a string or a number.")
-            values = sorted(map(_plain, column.dropna().unique()), key=str)
-        else:
-            raise ValueError(f"column {name!r} holds {kind} values; convert them to numbers.")
-        if is_identifier(column):
-            raise ValueError(
-                f"column {name!r} has {column.nunique():,} different texts in {len(column):,} "
-                "rows, like an identifier; drop it, or convert it to numbers."
-            )
-        if len(values) > MAX_CATEGORIES:
-            raise ValueError(
-                f"column {name!r} has {len(values):,} categories; the limit is {MAX_CATEGORIES:,}."
-            )
-        found[position] = values
-    return found
+        if column.dtype.kind == "c" or (
+            not is_category and not all(map(_is_one, cells.iloc[:1000]))
+        ):
+            raise TypeError(f"column {name!r}: each argument must be a string or a number.")
+        values = column.cat.categories if is_category else pd.Index(sorted(cells.unique(), key=str))
+        categories[position] = [_plain(value) for value in values]
+        is_object = values.dtype == object or "str" in str(values.dtype)
+        gaps = column[column.isna()].tolist() if column.dtype == object else []
+        originals[position] = {
+            "type": ("date" if kind == "date" else "object") if is_object else str(values.dtype),
+            "ordered": bool(is_category and column.cat.ordered),
+            "is_none": bool(gaps) and all(gap is None for gap in gaps),
+        }
+    return categories, originals
+
+
+def _is_one(cell: Any) -> bool:
+    return types.is_scalar(cell) and not isinstance(cell, complex)
 
 
 def _numbers(values: pd.Series, name: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -27,26 +28,30 @@ from pullback.core.codec import Codec
 from pullback.core.schema import Schema, as_labels, as_rows, concatenate
 from pullback.defense import storage
 from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
+from pullback.defense.witness import Witness
+from pullback.files.reading import Reading
 from pullback.manifolds import Atlas, Manifold, Task
 from pullback.manifolds.base import MAX_CLASSES, check_device, make_generator
 from pullback.manifolds.warps import RandomWarp
-from pullback.models.classifier import Classifier, needs_fitting
+from pullback.models.classifier import Classifier
+from pullback.models.model import Model, needs_fitting
+from pullback.models.probe import ROWS, probe
 
-_PROBE_ROWS = 256
+_FEW_ROWS = 2000  # below this, a row has a say in its own units
 
 
 class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Pull each row back to the data manifold, classify it, and prove a radius.
 
-    The certificate: no input within `radius` of the row gets another label without being flagged.
-    With no estimator, none gets another label at all. Every unflagged label is the manifold's,
-    and an attacker can force flags.
+    The certificate: no input within `radius` of the row gets another label. An estimator that
+    disagrees with that label raises the flag. With ``purify=False`` the label is the estimator's,
+    and none within `radius` gets another without being flagged.
 
     Parameters
     ----------
     estimator : scikit-learn classifier, torch module or callable, optional
         A fitted one is never refitted or changed; an unfitted one is cloned and fitted. The scores
-        of a module or callable are in the order of the sorted labels.
+        of a module or callable are in the order of the sorted labels, unless it is a `Model`.
     manifold : Manifold, default=Atlas()
     epsilon : float or "auto"
         The L2 budget to harden for, in the units of `scale`. "auto" starts at half the median
@@ -72,6 +77,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     threshold_ : float
         Rows further than this from the manifold are flagged.
     manifold_, estimator_ : the fitted parts
+    reading_ : how the command read the training file; None for rows from Python
 
     Examples
     --------
@@ -118,18 +124,19 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         X, y = as_rows(X), as_labels(y)
         check_consistent_length(X, y)
         schema, classes = Schema.infer(X), _classes(y)
+        schema.check_learnable(X)
         with torch.inference_mode(False), torch.no_grad():
             cells = schema.cells(X).detach()
             cells = cells if self.device is None else cells.to(self.device)
             manifold = Atlas() if self.manifold is None else clone(self.manifold)
-            codec = Codec.fit(schema, cells, None if manifold.keeps_units else self.scale)
+            scale = None if manifold.keeps_units else self.scale
+            codec = Codec.fit(schema, cells, scale)
             generator = make_generator(self.random_state, cells.device)
-            classifier, keeps_gaps = None, False
-            if self.estimator is not None:
-                model = self.estimator
+            classifier, keeps_gaps, witness, model = None, False, None, self.estimator
+            if model is not None:
                 if needs_fitting(model):
                     model = clone(model).fit(X.cpu().numpy() if isinstance(X, Tensor) else X, y)
-                classifier, keeps_gaps = _probe(model, codec, cells, classes)
+                classifier, keeps_gaps = _probe(model, codec, cells, classes, y)
                 classes = classifier.classes
             vectors, movable, _ = codec.encode(cells)
             task = Task(
@@ -139,13 +146,16 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
                 progress or Task.progress,
                 _augmenter(self.augment, codec),
                 codec.pixel_box(),
+                partial(codec.stretch, cells, scale) if len(cells) < _FEW_ROWS else None,
             )
             manifold.fit(vectors, pd.Index(classes).get_indexer(pd.Index(y)), task)
+            if classifier is not None:
+                witness = Witness.draw(classifier, manifold, codec, cells)
         # Rows that lie exactly on the manifold must not be flagged for their rounding error.
         floor = 1e-6 * float(vectors.std(0).norm())
         threshold = max(calibrate(manifold.held_out_distance_, self.false_alarm_rate), floor)
-        parts = len(classes), threshold, bool(self.purify), keeps_gaps
-        return self._adopt(Guard(codec, manifold, classifier, *parts), classes)
+        parts = len(classes), threshold, bool(self.purify), keeps_gaps, witness
+        return self._adopt(Guard(codec, manifold, classifier, *parts), classes, model)
 
     def check_parameters(self) -> float | None:
         """Refuse bad settings, and return epsilon, or None where it is automatic."""
@@ -168,11 +178,13 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
             raise ValueError(f"epsilon={self.epsilon!r} must be 'auto' or a positive number.")
         return float(self.epsilon)
 
-    def _adopt(self, guard: Guard, classes: np.ndarray) -> Self:
+    def _adopt(
+        self, guard: Guard, classes: np.ndarray, model: Any, reading: Reading | None = None
+    ) -> Self:
         self.guard_, self.classes_, self.threshold_ = guard, classes, guard.threshold
         self.manifold_, self.epsilon_ = guard.manifold, guard.manifold.epsilon_
         self.manifold_.codec_ = guard.codec
-        self.estimator_ = guard.classifier.model if guard.classifier else None
+        self.estimator_, self.reading_ = model.model if isinstance(model, Model) else model, reading
         self.scale_, self.n_features_in_ = guard.codec.scale, guard.codec.schema.width
         names = guard.codec.schema.names
         self.__dict__.pop("feature_names_in_", None)
@@ -206,7 +218,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         return self._judge(X, prove=manifold.certifies)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return each row's label: the estimator's if there is one, and else the manifold's."""
+        """Return each row's proved label; the estimator's, without `purify` or a proof."""
         return self._judge(X).label
 
     def flag(self, X: Any) -> np.ndarray:
@@ -240,7 +252,8 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
 
         An estimator that cannot be stored safely is named in a warning, and left out.
         """
-        storage.save(path, self._guard, self.classes_, self.get_params(deep=False))
+        parameters = self.get_params(deep=False)
+        storage.save(path, storage.Saved(self._guard, self.classes_, parameters, self.reading_))
 
     @classmethod
     def load(
@@ -253,8 +266,11 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
 
         Pass `estimator` where the file could not store it, or to replace the stored one.
         """
-        guard, classes, parameters = storage.load(path, estimator, check_device(device or "cpu"))
-        return cls(**parameters, device=device)._adopt(guard, classes)
+        guard, classes, parameters, reading = storage.load(
+            path, estimator, check_device(device or "cpu")
+        )
+        defense = cls(**parameters, device=device)
+        return defense._adopt(guard, classes, parameters["estimator"], reading)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, but never those of an estimator that is already fitted."""
@@ -315,16 +331,15 @@ def _augmenter(augment: Any, codec: Codec) -> Callable[[Tensor, torch.Generator]
     return on_vectors
 
 
-def _probe(model: Any, codec: Codec, cells: Tensor, classes: np.ndarray) -> tuple[Classifier, bool]:
+def _probe(
+    model: Any, codec: Codec, cells: Tensor, classes: np.ndarray, y: np.ndarray
+) -> tuple[Classifier, bool]:
     """Wrap `model`, and find out whether it reads the missing cells of the training rows."""
-    sample = cells[:: max(len(cells) // _PROBE_ROWS, 1)]
-    classifier = Classifier.probe(
-        model, codec.schema, sample.where(~sample.isnan(), codec.usual), classes
-    )
+    classifier = probe(model, codec.schema, cells.where(~cells.isnan(), codec.usual), classes, y)
     if not codec.gaps.any():
         return classifier, False
     try:
-        _, usable = classifier.labels(sample.masked_fill(codec.gaps, torch.nan))
+        _, usable = classifier.labels(cells[:ROWS].masked_fill(codec.gaps, torch.nan))
     except (ValueError, TypeError):  # how scikit-learn's models and encoders refuse a gap
         return classifier, False
     return classifier, bool(usable.all())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pullback.core.codec import Codec
 from pullback.core.schema import UNSEEN
+from pullback.defense.witness import Witness
 from pullback.manifolds import Manifold, Projection
 from pullback.models.classifier import Classifier
 
@@ -23,7 +24,7 @@ class Certificate:
     Attributes
     ----------
     label : the predicted class
-    radius : no input nearer to the row gets another label without being flagged
+    radius : no input within it gets another label; with ``purify=False``, none does unflagged
     distance : from the row to the manifold
     flagged : any of the next three holds, so the label should not be trusted
     far : the distance is past the threshold
@@ -76,6 +77,7 @@ class Guard:
     ----------
     threshold : rows further than this from the manifold are flagged
     keeps_gaps : the classifier reads missing cells, so pulling back leaves them missing
+    witness : some answers of the classifier, by which to know it again
     """
 
     codec: Codec
@@ -85,6 +87,12 @@ class Guard:
     threshold: float
     purify: bool
     keeps_gaps: bool
+    witness: Witness | None = None
+
+    @property
+    def answers_alone(self) -> bool:
+        """Whether the label is the manifold's, which a classifier can only dispute."""
+        return self.classifier is None or (self.purify and self.manifold.certifies)
 
     def _purified(self, cells: Tensor, projection: Projection) -> Tensor:
         pulled = self.codec.decode(projection.points, cells)
@@ -118,10 +126,9 @@ class Guard:
             projection = self.manifold.project(encoded.vectors)
         label, disputed = projection.label, torch.zeros_like(encoded.unreadable)
         if self.classifier is not None and len(cells):
-            label, usable = self.classifier.labels(self.shown(cells, projection))
-            disputed = (
-                ~usable if projection.label is None else ~usable | (label != projection.label)
-            )
+            theirs, usable = self.classifier.labels(self.shown(cells, projection))
+            disputed = ~usable if label is None else ~usable | (theirs != label)
+            label = label if self.answers_alone else theirs
         assert label is not None
         if projection.radius is None:
             radius = torch.full_like(projection.distance, torch.nan)
@@ -140,7 +147,7 @@ class Guard:
         none. So that attacks are not misled, the gradient of the manifold's logits is added then.
         """
         encoded = self.codec.encode(cells)
-        if self.classifier is None or not len(cells):
+        if self.classifier is None or self.answers_alone or not len(cells):
             return self.padded(self.manifold.logits(encoded.vectors))
         shown = self.shown(cells, self.manifold.project(encoded.vectors))
         logits = self.classifier.logits(shown)

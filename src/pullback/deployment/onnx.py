@@ -78,7 +78,9 @@ def _encode(graph: Graph, codec: Codec) -> tuple[Value, Value | None, Value]:
         cells = graph.input("X", float, schema.shape).reshape(schema.width)
     missing, present = cells.isnan(), cells.abs() <= LARGEST
     unreadable = (~present & ~(missing & codec.gaps)).any() | ~(~missing).any()
-    offsets = cells.where(present, codec.usual) - scale.centre
+    offsets = (
+        cells.clamp(-LARGEST, LARGEST).where(cells.abs() < math.inf, codec.usual) - scale.centre
+    )
     if len(scale.warped):
         # onnxruntime has no float64 Asinh.
         knee = scale.knee.where(scale.knee > 0, 1.0)

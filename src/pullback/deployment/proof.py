@@ -85,4 +85,6 @@ def prove(prover: Prover, x: Any, movable: Any) -> tuple[Value, Value]:
     pairs = graph.node("NonZero", close | first[:, None].eq(np.arange(charts.count)))
     row, rival = pairs[np.int64(0)], pairs[np.int64(1)]
     found = against(x[row], winner[row], rival, slack[row], movable and movable[row])
-    return label, graph.node("ScatterElements", radius, row, found, reduction="min")
+    radius = graph.node("ScatterElements", radius, row, found, reduction="min")
+    # Each anchor magnifies the rounding of the last. onnxruntime drops a factor near 1.
+    return label, (radius - 1e-8 * radius - prover.blur).clamp(min=0)

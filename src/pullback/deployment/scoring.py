@@ -17,8 +17,10 @@ from pullback.cluster import in_order
 from pullback.core.atomic import replacing
 from pullback.defense import Defense
 from pullback.files import arrays, parquet
-from pullback.files.folders import ImageFiles
-from pullback.files.reader import Reader, about, inert
+from pullback.files.errors import about
+from pullback.files.pictures import ImageFiles
+from pullback.files.reader import Reader
+from pullback.files.spreadsheet import inert
 
 
 class Lines(NamedTuple):
@@ -33,7 +35,7 @@ def score(
     defense: Defense,
     path: Path,
     out: Path,
-    decimal: str | None = None,
+    reader: Reader,
     scheduler: Any = None,
     progress: Callable[[int, int | None], None] = lambda done, total: None,
 ) -> list[str]:
@@ -41,13 +43,13 @@ def score(
 
     `out` appears only when it is complete. `progress` gets the rows done, and any total.
     """
-    reader = Reader(decimal=decimal).matching(defense.guard_.codec)
-    header, total, notes = b"label,radius,flagged,distance", None, []
+    header, total, notes = b"label,radius,flagged,distance", None, list[str]()
     with about(path):
         if scheduler is not None and not parquet.is_parquet(path):
             raise ValueError("is not Parquet, the one format whose parts workers can read alone.")
         if parquet.is_parquet(path):
-            pieces = parquet.pieces(path)
+            files, notes = parquet.files_of(path, "test", labelled=False)
+            pieces = parquet.pieces(path, files)
             total = sum(piece.n_rows for piece in pieces)
             # Here a piece streams; a worker has to return its piece whole.
             work = _lines_of if scheduler is None else _all_lines_of
@@ -65,7 +67,7 @@ def score(
                 _lines(defense, stack.rows(cut), names and names[cut]) for cut in stack.cuts()
             )
         else:
-            blocks = map(partial(_lines, defense), reader.blocks(path))
+            blocks = map(partial(_lines, defense), reader.table(path).blocks)
     done = flagged = 0
     with replacing(out) as file:
         file.write(header + b"\n")

@@ -25,7 +25,9 @@ from pullback.evaluation.scorecard import Scorecard
 from pullback.evaluation.threat import Threat, enclosing_radius
 from pullback.evaluation.victims import BareVictim, GuardedVictim, Victim
 from pullback.manifolds.base import make_generator
-from pullback.models.classifier import Classifier, needs_fitting
+from pullback.models.classifier import Classifier
+from pullback.models.model import Model, needs_fitting
+from pullback.models.probe import ROWS, probe
 
 GROUP_ROWS = 1000  # attacked together, on one worker
 
@@ -164,22 +166,12 @@ def as_classifier(model: Any, X: Rows, y: np.ndarray) -> Classifier:
     """Find out what a bare model returns, although the test rows may lack some classes."""
     if isinstance(model, Classifier):
         return model
-    schema = Schema.infer(X)
-    classes, sample = np.unique(y), schema.cells(take(X, slice(256))).detach()
-    if getattr(model, "classes_", None) is not None:
-        classes = np.sort(np.asarray(model.classes_))
+    schema, calling, classes = Schema.infer(X), Model.of(model), np.unique(y)
+    known = getattr(calling.model, "classes_", None) if calling.classes is None else calling.classes
+    if known is not None and max(positions(classes.tolist(), np.asarray(known).tolist())) >= 0:
+        is_number = classes.dtype.kind in "iu" and all(str(name).isdecimal() for name in known)
+        classes = np.sort(np.asarray(known).astype(int) if is_number else np.asarray(known))
     elif len(classes) == 1 and classes[0] in (-1, 0, 1):
         classes = np.array([min(int(classes[0]), 0), 1])
-    classifier = Classifier.probe(model, schema, sample, classes)
-    if (
-        classifier.output == "probabilities"
-        and len(classifier.classes) == 2
-        and not hasattr(model, "predict")
-    ):
-        # A few logits can lie in [0, 1] by chance, but not those of rows much further out.
-        wide = sample.repeat(3, 1)
-        wide[: 2 * len(sample), schema.numeric] = torch.cat([9 * sample + 1, -9 * sample - 1])[
-            :, schema.numeric
-        ]
-        classifier = Classifier.probe(model, schema, wide, classes)
-    return classifier
+    some = np.random.default_rng(0).permutation(len(y))[:ROWS]
+    return probe(calling, schema, schema.cells(take(X, some)), classes, y[some])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from pullback.evaluation.scorecard import Scorecard
 from pullback.files.labelled import Labelled
 from pullback.manifolds.base import make_generator
 from pullback.models.classifier import Classifier
+from pullback.models.model import Model
 
 _REFERENCE_ROWS = 50_000
 _MOST_FOR_TREES = 1500  # columns times classes; past this, trees take minutes to fit and attack
@@ -46,10 +48,16 @@ class Comparison:
     bare_right: np.ndarray
     constant: Any
     constant_right: np.ndarray
+    name: str
 
     @classmethod
-    def measure(cls, defense: Defense, train: Labelled, test: Labelled) -> Comparison:
-        """Score a `defense` that was fitted to `train`."""
+    def measure(
+        cls, defense: Defense, train: Labelled, test: Labelled, alone: bool = False
+    ) -> Comparison:
+        """Score a `defense` that was fitted to `train`, or `alone` its manifold."""
+        if alone:
+            defense = copy.copy(defense)
+            defense.guard_, defense.estimator_ = replace(defense.guard_, classifier=None), None
         test = test.spelled_as(defense.classes_.tolist())
         scorecard = Scorecard(defense.certify(test.X), test.y)
         guard = defense.guard_
@@ -75,6 +83,7 @@ class Comparison:
             labels.astype(object) == y,
             constant,
             y == constant,
+            "Manifold alone" if alone else "Defence",
         )
 
     @property
@@ -100,7 +109,7 @@ class Comparison:
                 **options,
             ),
             Attacked.run(
-                "Defence",
+                self.name,
                 self.defense,
                 self.test,
                 limit,
@@ -122,7 +131,7 @@ def _reference(defense: Defense, train: Labelled) -> Classifier:
         spread = codec.scale.unit * codec.scale.apply(x).var(0).mean().sqrt().clamp(min=1e-12)
         labels = torch.tensor(np.searchsorted(classes, y), device=x.device)
         network = Network(x, spread, labels, len(classes), 1500, 0.003, make_generator(0, x.device))
-        return Classifier(network, schema, classes, "logits")
+        return Classifier(Model(network, scores="logits"), schema, classes)
 
     def vectors(X: Any) -> np.ndarray:
         return codec.vectors(X).cpu().numpy()
@@ -132,4 +141,4 @@ def _reference(defense: Defense, train: Labelled) -> Classifier:
         l2_regularization=1.0, early_stopping=False, random_state=0
     )
     model = make_pipeline(FunctionTransformer(vectors), trees).fit(X, y)
-    return Classifier(model, schema, classes, "probabilities")
+    return Classifier(Model(model, scores="probabilities"), schema, classes)

@@ -3,61 +3,55 @@
 from __future__ import annotations
 
 import math
-import re
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-from numpy.lib.npyio import NpzFile
 
-from pullback.core.schema import MAX_COLUMNS, Schema
+from pullback.core.schema import MAX_COLUMNS
 from pullback.files import folders, parquet
+from pullback.files.npz import open_npz
+from pullback.files.pictures import ImageFiles
+from pullback.files.reading import Reading, Training
 
 _BLOCK_CELLS = 1 << 21
-_PART = re.compile(r"^(train|test)_|_(train|test)$")
-
-
-def open_npz(path: Path) -> NpzFile:
-    """Open an .npz file, whose arrays load when they are asked for, and never from a pickle."""
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError("is neither an .npz file nor a folder of images.")
-    return np.load(path, allow_pickle=False)
 
 
 def holds_arrays(path: Path) -> bool:
     """Tell whether `path` is read here."""
     if path.is_dir():
         return not parquet.is_parquet(path)
-    return path.suffix.lower() == ".npz" or folders.is_image(path)
+    suffix = path.suffix.lower()
+    # Asking Pillow for its suffixes loads all its decoders, which a table need not wait for.
+    return suffix == ".npz" or (suffix not in (".csv", ".parquet") and folders.is_image(path))
 
 
 def has_test_part(path: Path) -> bool:
-    """Tell whether `path` holds test rows besides its training rows."""
-    if path.suffix.lower() != ".npz":
-        return holds_arrays(path) and folders.has_test_images(path)
+    """Tell whether `path` holds labelled test rows besides its training rows."""
+    if path.is_dir():
+        return folders.Folder.scan(path).labelled_test_part() is not None
     with open_npz(path) as file:
-        return {"train", "test"} <= {_part(name) for name in file.files}
+        return file.labelled_test_part() is not None
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Rows that are not yet in memory or in their units, with any labels and a note on them.
+    """Rows that are not yet in memory or in their units, with any labels.
 
     Attributes
     ----------
-    schema : what a defence expects of the rows
-    divide : the rows are images of bytes, to be read as pixels from 0 to 1
+    name : what they were read from
+    passed_over : notes on files that were not read
+    brightest : what a full byte of an image is read as, 1 or 255; None for other rows
     """
 
-    source: np.ndarray | folders.ImageFiles
+    source: np.ndarray | ImageFiles
     y: np.ndarray | None
     name: str
-    schema: Schema | None
-    divide: bool
+    passed_over: list[str]
+    training: Training | None
+    brightest: int | None
 
     @classmethod
     def open(
@@ -65,103 +59,92 @@ class Stack:
         path: Path,
         part: str,
         target: str | None,
-        schema: Schema | None,
+        training: Training | None,
         side: int | None,
         raw_bytes: bool,
     ) -> Stack:
         """Find the "train" or "test" rows, and labels too unless `target` is None."""
-        source: np.ndarray | folders.ImageFiles
+        source: np.ndarray | ImageFiles
         if path.suffix.lower() == ".npz":
             if side is not None:
                 raise ValueError("is no folder, and only a folder's images can be resized.")
-            source, y, name = _from_npz(path, part, target)
-            is_image, dtype = source.ndim > 2, source.dtype
+            with open_npz(path) as file:
+                source, name = file.rows(file.part(part))
+                y = None if target is None else file.labels(name, len(source), target)
+            # Later images may be stored as wider integers, but training's bytes must be bytes.
+            is_whole = source.dtype.kind in "iu" if training else source.dtype == np.uint8
+            has_bytes, notes = source.ndim > 2 and is_whole, list[str]()
         else:
-            source, y, name = _from_images(path, part, target, schema, side)
-            is_image, dtype = True, np.dtype(np.uint8)
-        if schema is None:
-            divide = dtype == np.uint8
-        else:
-            divide = dtype.kind in "iu" and all("float" in kind for kind in schema.dtypes)
-        return cls(source, y, name, schema, is_image and divide and not raw_bytes)
+            paths, y, name, notes = _find_images(path, part, labelled=target is not None)
+            source, has_bytes = _shaped(paths, training, side), True
+        brightest = _brightest(training) if training else 255 if raw_bytes else 1
+        return cls(source, y, name, notes, training, brightest if has_bytes else None)
 
     def __len__(self) -> int:
         return len(self.source)
 
     @property
+    def reading(self) -> Reading:
+        """How the rows are read."""
+        return Reading(brightest=self.brightest, from_folder=isinstance(self.source, ImageFiles))
+
+    @property
     def notes(self) -> list[str]:
         """What the user should know of how the rows were read."""
-        units = ", with bytes divided by 255" if self.divide else ""
-        return [f"Read {len(self):,} rows from {self.name}{units}."]
+        units = ", with bytes divided by 255" if self.brightest == 1 else ""
+        return [f"Read {len(self):,} rows from {self.name}{units}.", *self.passed_over]
 
     def rows(self, cut: slice = slice(None)) -> np.ndarray:
-        """Return some of the rows, with their channels where the schema has them."""
+        """Return some of the rows, with their channels where training had them."""
         if isinstance(self.source, np.ndarray):
             X = self.source[cut]
         else:
-            X = self.source[torch.arange(len(self))[cut]].numpy()
-        if self.schema is not None and X.ndim == 4:
+            X = self.source.decode(range(len(self))[cut])
+        if self.training is not None and X.ndim == 4:
+            shape = self.training.schema.shape
             layouts = X, np.moveaxis(X, 1, 3), np.moveaxis(X, 3, 1)
-            X = next((each for each in layouts if list(each.shape[1:]) == self.schema.shape), X)
-        return X.astype(np.float32) / 255 if self.divide else X
+            X = next((each for each in layouts if list(each.shape[1:]) == shape), X)
+        return X.astype(np.float32) / 255 if self.brightest == 1 else X
 
     def cuts(self) -> Iterator[slice]:
         """Cut the rows into blocks of bounded size, at least one."""
-        size = max(_BLOCK_CELLS // (self.schema.width if self.schema else MAX_COLUMNS), 1)
+        width = self.training.schema.width if self.training else MAX_COLUMNS
+        size = max(_BLOCK_CELLS // width, 1)
         return (slice(start, start + size) for start in range(0, max(len(self), 1), size))
 
 
-def _from_images(
-    path: Path, part: str, target: str | None, schema: Schema | None, side: int | None
-) -> tuple[folders.ImageFiles, np.ndarray | None, str]:
-    folder, y = folders.part_of(path, part), None
-    if target is not None:
-        paths, y = folders.by_class(folder)
-    elif not (paths := folders.listing(folder) if path.is_dir() else [path]):
-        raise ValueError("holds no Parquet file, and no PNG, JPEG, BMP or WebP image.")
-    if schema is not None:
-        return folders.ImageFiles.shaped_like(paths, schema.shape), y, str(folder)
-    files = folders.ImageFiles.probe(paths, side)
+def _brightest(training: Training) -> int:
+    """Return what a full byte is to a defence. Without a record, its pixels' range tells."""
+    is_float = all("float" in kind for kind in training.schema.dtypes)
+    return training.reading.brightest or (1 if is_float and training.high.max() <= 1 else 255)
+
+
+def _find_images(
+    path: Path, wanted: str, labelled: bool
+) -> tuple[list[Path], np.ndarray | None, str, list[str]]:
+    if not path.is_dir():
+        if labelled:
+            raise ValueError("is one image; labelled images lie in a folder for each class.")
+        return [path], None, str(path), []
+    folder = folders.Folder.scan(path)
+    part = folder.part(wanted)
+    if labelled and wanted == "test":
+        part = folder.labelled_test_part() or part
+    paths, y = folder.by_class(part) if labelled else (folder.images(part), None)
+    name = str(path) if part is None else f"the {part} part of {path}"
+    return paths, y, name, folder.notes(part, paths)
+
+
+def _shaped(paths: list[Path], training: Training | None, side: int | None) -> ImageFiles:
+    if training is not None and training.reading.from_folder:
+        channels, height, width = training.schema.shape
+        return ImageFiles(paths, (channels, height, width))
+    if training is not None:
+        return ImageFiles.shaped_like(paths, training.schema.shape)
+    files = ImageFiles.probe(paths, side)
     if math.prod(files.shape) > MAX_COLUMNS:
         raise ValueError(
             f"has images of {math.prod(files.shape):,} values, and the limit is {MAX_COLUMNS:,}; "
             "scale them down, as with --size 32."
         )
-    return files, y, str(folder)
-
-
-def _part(name: str) -> str | None:
-    found = _PART.search(name.lower())
-    return found and (found[1] or found[2])
-
-
-def _stem(name: str) -> str:
-    return _PART.sub("", name.lower())
-
-
-def _from_npz(
-    path: Path, part: str, target: str | None
-) -> tuple[np.ndarray, np.ndarray | None, str]:
-    with open_npz(path) as file:
-        divided = any(_part(name) == part for name in file.files)
-        names = [name for name in file.files if not divided or _part(name) == part]
-        # A name settles it without reading the other arrays, which may be large or pickled.
-        found = [name for name in names if _stem(name) == "x"]
-        found = found or [name for name in names if math.prod(np.shape(file[name])[1:]) > 1]
-        if len(found) != 1:
-            raise ValueError(f"needs one array of rows, named x if in doubt; it has {file.files}.")
-        X, name = np.asarray(file[found[0]]), found[0]
-        if X.ndim < 2 or X.dtype.kind not in "biuf":
-            raise ValueError(f"{name} is {X.dtype} shaped {X.shape}, not rows of numbers.")
-        if target is None:
-            return X, None, name
-        others = [other for other in names if other != name]
-        found = [other for other in others if _stem(other) == _stem(target or "y")] or others
-        if len(found) != 1:
-            raise ValueError(f"needs one array of labels; it has {file.files}. See --target.")
-        y = np.asarray(file[found[0]])
-    if y.shape not in ((len(X),), (len(X), 1)):
-        raise ValueError(
-            f"{found[0]} is shaped {y.shape}, not one label for each of {len(X):,} rows."
-        )
-    return X, (y.astype(str) if y.dtype.kind == "S" else y).ravel(), name
+    return files

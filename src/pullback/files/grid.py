@@ -1,79 +1,77 @@
-"""A block of a text table's cells, held as one array so that wide tables cost no more a cell."""
+"""A block of a table's cells as they were written, before any is read as a number."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pullback.files.layout import Line
-from pullback.files.numbers import MISSING
-
-_BLOCK_CELLS = 1 << 20
+Line = tuple[int, list[str]]  # a line number and its cells
+SAMPLE_LINES = 200  # from which a table's separator and header are found
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Stripped `cells`, row after row, with the number of each row's line."""
+    """The text of each column, and the number of each row's line.
 
-    cells: pa.Array
-    lines: pd.Index
-    names: list[str]
+    Attributes
+    ----------
+    stored : array of shape (n_rows, n_columns), or None
+        The cells that a workbook holds as numbers, which need no parsing; NaN elsewhere.
+    """
+
+    columns: list[pa.Array]
+    lines: np.ndarray
+    stored: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, rows: slice) -> Grid:
+        stored = None if self.stored is None else self.stored[rows]
+        return Grid([column[rows] for column in self.columns], self.lines[rows], stored)
 
     @classmethod
-    def blocks(cls, rows: Iterator[Line], names: list[str]) -> Iterator[Grid]:
-        """Gather rows into blocks of bounded size, at least one."""
-        width, size = len(names), max(_BLOCK_CELLS // len(names), 1)
-        while True:
-            block = list(islice(rows, size))
-            for number, cells in block:
-                if len(cells) != width:
-                    raise ValueError(
-                        f"line {number} has {len(cells)} cells, but the table has {width}."
-                    )
-            flat = pa.array(list(chain.from_iterable(row for _, row in block)), pa.large_string())
-            lines = pd.Index([number for number, _ in block], dtype=int)
-            yield cls(pc.utf8_trim_whitespace(flat), lines, names)
-            if len(block) < size:
-                return
+    def empty(cls, lines: np.ndarray, width: int) -> Grid:
+        """Make a row of empty cells for each of `lines`."""
+        return cls([pa.repeat("", len(lines))] * width, lines)
 
     @classmethod
     def join(cls, grids: Sequence[Grid]) -> Grid:
-        """Put blocks one below another."""
-        lines = grids[0].lines.append([grid.lines for grid in grids[1:]])
-        return cls(pa.concat_arrays([grid.cells for grid in grids]), lines, grids[0].names)
+        """Put blocks of text one below another."""
+        if len(grids) == 1:
+            return grids[0]
+        parts = zip(*(grid.columns for grid in grids), strict=True)
+        columns = [pa.concat_arrays([each.cast(pa.large_string()) for each in p]) for p in parts]
+        return cls(columns, np.concatenate([grid.lines for grid in grids]))
 
-    def _take(self, columns: Sequence[int]) -> pa.Array:
-        if len(columns) == len(self.names):
-            return self.cells
-        starts = len(self.names) * np.arange(len(self.lines))
-        return self.cells.take(np.add.outer(starts, np.array(columns, dtype=int)).ravel())
+    def to_parse(self, column: int) -> pa.Array:
+        """Return a column's stripped text, less the cells that are stored as numbers."""
+        text = pc.utf8_trim_whitespace(self.columns[column])
+        if self.stored is None:
+            return text
+        return pc.if_else(np.isnan(self.stored[:, column]), text, "")
 
-    def text(self, wanted: Sequence[str]) -> pd.DataFrame:
-        """Return some columns as text, indexed by line number."""
-        at = {name: i for i, name in enumerate(self.names)}
-        columns = {name: self._take([at[name]]).to_pandas().array for name in wanted}
-        return pd.DataFrame(columns, index=self.lines)
+    def filled_length(self) -> int:
+        """Count the rows down to the last one that holds anything."""
+        length = 0
+        for column in self.columns:
+            if length == len(self):
+                break
+            sizes = pc.binary_length(pc.utf8_trim_whitespace(column[length:])).to_numpy()
+            length += int(np.flatnonzero(sizes)[-1]) + 1 if sizes.any() else 0
+        return length
 
-    def plain_numbers(self, wanted: Sequence[str]) -> pd.DataFrame:
-        """Read at once the `wanted` columns that start as plain numbers; none, unless all are so.
 
-        A plain number has no comma, no space and no sign but its own.
-        """
-        first = self.cells[: len(self.names)].to_pandas()
-        likely = (first.str.fullmatch(r"[-+.\deE]+") | first.isin(MISSING)).to_numpy(bool)
-        known = set(wanted)
-        columns = [i for i in np.flatnonzero(likely).tolist() if self.names[i] in known]
-        cells = self._take(columns)
-        try:
-            cells = pc.if_else(pc.is_in(cells, pa.array(MISSING, cells.type)), None, cells)
-            values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-        except pa.ArrowInvalid:
-            values, columns = np.empty(0), []
-        values = values.reshape(len(self.lines), len(columns))
-        return pd.DataFrame(values, self.lines, [self.names[i] for i in columns])
+def without_empty_end(grids: Iterable[Grid]) -> Iterator[Grid]:
+    """Drop the empty rows below the last filled one, which spreadsheets leave behind."""
+    waiting: list[np.ndarray] = []
+    for grid in grids:
+        if length := grid.filled_length():
+            yield from (Grid.empty(lines, len(grid.columns)) for lines in waiting if len(lines))
+            waiting = []
+        yield grid[:length]
+        waiting.append(grid.lines[length:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.files.arrays import open_npz
-from pullback.files.folders import ImageFiles, by_class, has_test_images, listing, part_of
-from pullback.files.reader import about
+from pullback.core.channels import channel_axis
+from pullback.files.errors import about
+from pullback.files.folders import Folder
+from pullback.files.npz import open_npz
+from pullback.files.pictures import ImageFiles
 
 UNLABELLED = -1
 _IN_MEMORY = 1 << 30  # bytes; a larger folder is decoded batch by batch
@@ -35,7 +38,13 @@ class Images:
 
     def batch(self, index: Tensor, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
         """Return float images shaped (n, channels, height, width), with bytes scaled to 0 to 1."""
-        x = self.pixels[self.rows[index]].to(device, memory_format=torch.channels_last)
+        rows = self.rows[index]
+        x = (
+            self.pixels[rows]
+            if isinstance(self.pixels, Tensor)
+            else _decoded(self.pixels, rows.tolist())
+        )
+        x = x.to(device, memory_format=torch.channels_last)
         return x / 255 if x.dtype == torch.uint8 else x, self.y[index].to(device)
 
     def in_unit_range(self) -> bool:
@@ -114,26 +123,19 @@ def _shuffle(n: int, seed: int) -> Tensor:
 
 def _npz(path: Path) -> tuple[Tensor, np.ndarray, np.ndarray, int]:
     with open_npz(path) as file:
-        arrays = {name.lower(): np.asarray(file[name]) for name in file.files}
-    train = "x" if "x" in arrays else "x_train"
-    if train not in arrays:
-        raise ValueError(f"has no array x_train or x; it has {sorted(arrays)}.")
-    parts = {n: _pixels(n, arrays[n]) for n in (train, "x_unlabelled", "x_test") if n in arrays}
-    if len({(part.shape[1:], part.dtype) for part in parts.values()}) > 1:
-        raise ValueError(f"the images of {' and '.join(parts)} differ in shape or type.")
-    y = _labels(arrays, train)
-    y_test = _labels(arrays, "x_test") if "x_test" in parts else y[:0]
-    return torch.cat(list(parts.values())), y, y_test, len(parts.get("x_unlabelled", ()))
-
-
-def _labels(arrays: dict[str, np.ndarray], images: str) -> np.ndarray:
-    name, n = "y" + images[1:], len(arrays[images])
-    y = arrays.get(name)
-    if y is None or y.shape not in ((n,), (n, 1)):
-        raise ValueError(f"needs an array {name} with one label for each of {n:,} images.")
-    if y.dtype.kind == "f" and (y != y.round()).any():
-        raise ValueError(f"{name} holds fractions or NaN, not classes.")
-    return y.ravel()
+        test = file.labelled_test_part()
+        extra = ["unlabelled"] if "unlabelled" in file.parts else []
+        found = [
+            file.rows(part) for part in (file.part("train"), *extra, *([test] if test else []))
+        ]
+        parts = {name: _pixels(name, x) for x, name in found}
+        if len({(part.shape[1:], part.dtype) for part in parts.values()}) > 1:
+            raise ValueError(f"the images of {' and '.join(parts)} differ in shape or type.")
+        y, y_test = (file.labels(name, len(x)) for x, name in (found[0], found[-1 if test else 0]))
+    if any(part.dtype.kind == "f" and (part != part.round()).any() for part in (y, y_test)):
+        raise ValueError("the labels hold fractions or NaN, not classes.")
+    n_unlabelled = len(found[1][0]) if extra else 0
+    return torch.cat(list(parts.values())), y, y_test if test else y[:0], n_unlabelled
 
 
 def _pixels(name: str, x: np.ndarray) -> Tensor:
@@ -146,18 +148,22 @@ def _pixels(name: str, x: np.ndarray) -> Tensor:
         raise ValueError(f"{name} holds NaN or infinity.")
     if x.ndim == 3:
         return pixels[:, None]
-    return pixels.permute(0, 3, 1, 2) if x.shape[3] < x.shape[1] else pixels
+    return pixels.permute(0, 3, 1, 2) if channel_axis(x.shape[1:]) else pixels
 
 
 def _folder(
     root: Path, side: int | None
 ) -> tuple[Tensor | ImageFiles, np.ndarray, np.ndarray, int]:
-    paths, y = by_class(part_of(root, "train"))
-    unlabelled, tests, y_test = [], list[Path](), y[:0]
-    if (root / "train").is_dir():
-        unlabelled = listing(root / "unlabelled")
-    if has_test_images(root):
-        tests, y_test = by_class(part_of(root, "test"))
-    files = replace(ImageFiles.probe(paths, side), paths=paths + unlabelled + tests)
+    folder = Folder.scan(root)
+    paths, y = folder.by_class(folder.part("train"))
+    unlabelled, test = folder.images("unlabelled"), folder.labelled_test_part()
+    tests, y_test = folder.by_class(test) if test else ([], y[:0])
+    files = replace(ImageFiles.probe(paths, side, alpha=False), paths=paths + unlabelled + tests)
     fits = len(files) * math.prod(files.shape) <= _IN_MEMORY
-    return files[torch.arange(len(files))] if fits else files, y, y_test, len(unlabelled)
+    return _decoded(files, range(len(files))) if fits else files, y, y_test, len(unlabelled)
+
+
+def _decoded(files: ImageFiles, rows: Sequence[int]) -> Tensor:
+    """Return bytes, or floats from 0 to 1."""
+    x = torch.from_numpy(files.decode(rows))
+    return x / 255 if x.is_floating_point() else x

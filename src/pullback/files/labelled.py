@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,80 +10,49 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pullback.core.schema import (
-    UNSEEN,
-    Rows,
-    as_labels,
-    is_identifier,
-    model_columns,
-    positions,
-    take,
-)
-from pullback.files import arrays
-from pullback.files.numbers import parse
-from pullback.files.reader import Reader, find_column
-
-_INDEX_NAME = re.compile(r"(?i:unnamed: \d+|index|(.*[\W_])?id)|.*[a-z](Id|ID)")
+from pullback.core.codec import Codec
+from pullback.core.repeats import hold_out, repeat_groups, row_keys
+from pullback.core.schema import UNSEEN, Rows, Schema, as_labels, positions, take
+from pullback.files import arrays, unused
+from pullback.files.reader import Reader
+from pullback.files.reading import Reading, Training
+from pullback.files.words import unquoted
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """Rows, their labels, what was left out on the way, and the label column's name."""
+    """Rows, their labels, what was left out on the way, and how they were read."""
 
     X: Rows
     y: np.ndarray
     notes: list[str] = field(default_factory=list)
-    target: str = ""
+    reading: Reading = field(default_factory=Reading)
 
     @classmethod
     def read(cls, path: Path, reader: Reader) -> Labelled:
-        """Read a file, split off the reader's target, and drop the rows that have no label."""
+        """Read a file, split off its labels, and drop unlabelled rows and useless columns."""
         is_training = reader.part == "train"
         if arrays.holds_arrays(path):
+            if reader.target and path.suffix.lower() != ".npz":
+                raise ValueError("holds images, whose folders name their classes; drop --target.")
             stack = reader.stack(path, labelled=True)
             y = _labels(pd.Series(as_labels(stack.y), name="labels"), is_training)
-            return cls(stack.rows(), y, stack.notes, reader.target or "")
-        if not reader.target:
-            raise ValueError("is a table, so its label column must be named with --target.")
-        table = reader.read(path)
-        assert isinstance(table, pd.DataFrame)
-        name = find_column(reader.target, table.columns)
-        present = table[name].notna()
+            return cls(stack.rows(), y, stack.notes, stack.reading)
+        table = reader.table(path, whole=True, labelled=True)
+        frame, notes = next(table.blocks), table.notes
+        name = table.reading.target
+        present = frame[name].notna()
         if not present.any():
             raise ValueError(f"has no row with a label in column {name!r}.")
-        if is_training and table[name].nunique() == 1:
+        if is_training and frame[name].nunique() == 1:
             raise ValueError(f"column {name!r} holds only one class; at least two are needed.")
-        notes = [] if present.all() else [f"Left out {(~present).sum():,} rows with no label."]
-        y = _labels(table[name][present], is_training)
-        return cls(table[present].drop(columns=name), y, notes, str(name))
-
-    def features(
-        self, drop: Sequence[str] = (), keep: Sequence[str] = (), only: Sequence[str] | None = None
-    ) -> Labelled:
-        """Remove the columns in `drop`, and those not in `keep` that only name or count rows.
-
-        `only` holds the columns of a fitted model, which leave nothing to choose.
-        """
-        if not isinstance(self.X, pd.DataFrame):
-            if drop or keep:
-                raise ValueError("is no table, so it has no columns to drop or keep.")
-            return self
-        if only is not None:
-            at = model_columns(only, list(self.X.columns))
-            if UNSEEN in at:
-                raise ValueError(
-                    f"has no column {only[at.index(UNSEEN)]!r}, which the model takes."
-                )
-            return replace(self, X=self.X.iloc[:, at])
-        X = self.X.drop(columns=[find_column(name, self.X.columns) for name in drop])
-        kept = [find_column(name, X.columns) for name in keep]
-        found = [name for name, column in X.items() if name not in kept and _names_rows(column)]
-        notes = [
-            f"Left out column {name!r}, which looks like an identifier (--keep)." for name in found
-        ]
-        empty = [name for name in X.columns[X.isna().all()] if name not in (*kept, *found)]
-        notes += [f"Left out column {name!r}, which is empty." for name in empty]
-        return replace(self, X=X.drop(columns=found + empty), notes=self.notes + notes)
+        if not present.all():
+            notes.append(f"Left out {(~present).sum():,} rows with no label.")
+        X, y = frame[present].drop(columns=name), _labels(frame[name][present], is_training)
+        if reader.training is None:
+            X, left_out = unused.features(X, table.keep, reader.model)
+            notes += left_out
+        return cls(X, y, notes, table.reading)
 
     def spelled_as(self, classes: Sequence[Any]) -> Labelled:
         """Write each label as `classes` does, where they differ only in case, spaces or type."""
@@ -94,24 +62,45 @@ class Labelled:
         return replace(self, y=labels.to_numpy()[codes])
 
     def split(self, share: float, seed: int) -> tuple[Labelled, Labelled]:
-        """Hold out a `share` of each class for testing; a class of few rows stays in training."""
-        order = np.random.default_rng(seed).permutation(len(self.y))
-        groups = pd.Series(order).groupby(self.y[order])
-        held = np.zeros(len(order), dtype=bool)
-        held[order] = groups.cumcount() < (groups.transform("size") * share).astype(int)
+        """Hold out a `share` of each class for testing, with the repeats of each row together."""
+        order, codes = np.random.default_rng(seed).permutation(len(self.y)), pd.factorize(self.y)[0]
+        quota = (np.bincount(codes) * share).astype(int)
+        held = hold_out(repeat_groups(_cells(self.X, Schema.infer(self.X))), codes, order, quota)
         if not held.any():
-            raise ValueError("has too few rows in each class to hold any out; pass --test.")
+            raise ValueError("has too few different rows in a class to hold any out; pass --test.")
         train, test = (Labelled(take(self.X, part), self.y[part]) for part in (~held, held))
-        return replace(train, notes=self.notes, target=self.target), test
+        return replace(train, notes=self.notes, reading=self.reading), test
+
+    def only(self, schema: Schema) -> Labelled:
+        """Keep the columns of a table that `schema` describes, in its order."""
+        if not isinstance(self.X, pd.DataFrame):
+            return self
+        return replace(self, X=self.X.iloc[:, schema.columns_in(self.X)])
+
+    def training(self) -> Training:
+        """Describe these rows for the reader of later ones, before any defence is fitted."""
+        schema = Schema.infer(self.X)
+        some = take(self.X, slice(None, None, len(self.y) // 2000 + 1))
+        return Training.of(Codec.fit(schema, schema.cells(some), None), self.reading)
+
+    def count_among(self, other: Labelled, schema: Schema) -> int:
+        """Count the rows that also stand in `other`."""
+        ours, theirs = (row_keys(_cells(rows.X, schema)) for rows in (self, other))
+        return int(np.isin(ours, theirs).sum())
+
+
+def _cells(X: Rows, schema: Schema) -> np.ndarray:
+    return schema.cells(X).numpy()
 
 
 def _labels(column: pd.Series, is_training: bool) -> np.ndarray:
-    values = column.infer_objects()
+    values = (column.astype(object) if column.dtype == "category" else column).infer_objects()
     if not pd.api.types.is_numeric_dtype(values):
         values = values.astype(str)
+        values = values.map({word: unquoted(word) for word in values.unique()})
         # A leading zero or a word such as "true" belongs to a code, which stays as written.
         if values.str.fullmatch(r"[+-]?(0|[1-9]\d{0,14})([.,]\d+)?").all():
-            values = parse(values.str.replace(",", "."), ".")[0]
+            values = values.str.replace(",", ".").astype(float)
     if values.dtype.kind == "f":
         if (values % 1 != 0).any():
             raise ValueError(
@@ -125,14 +114,3 @@ def _labels(column: pd.Series, is_training: bool) -> np.ndarray:
             f"{len(values):,} rows, so it is continuous or an identifier, not a class."
         )
     return np.asarray(values)
-
-
-def _names_rows(column: pd.Series) -> bool:
-    if not pd.api.types.is_numeric_dtype(column):
-        return is_identifier(column) and pd.api.types.infer_dtype(column) != "decimal"
-    if column.dtype.kind == "b" or column.isna().any() or (column % 1 != 0).any():
-        return False
-    if str(column.name).startswith("Unnamed: 0"):
-        return True
-    counts_rows = column.is_unique and column.max() - column.min() < 1.1 * len(column)
-    return is_identifier(column) and (counts_rows or bool(_INDEX_NAME.fullmatch(str(column.name))))

@@ -1,115 +1,107 @@
-"""Read columns of text as numbers or categories, in the number format that a file uses."""
+"""Read text as numbers, with a given decimal mark."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from typing import Any
 
 import numpy as np
-import pandas as pd
-
-from pullback.core.schema import loose
+import pyarrow as pa
+import pyarrow.compute as pc
 
 MISSING = ["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"]
 # Words that are real categories in a text column, and mean something else among numbers.
-_NOT_NUMBERS = [*map(str.casefold, MISSING), "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"]
-_WORDS = {"true": "1", "false": "0"}
-_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-_CURRENCY = r"\s*[$€£¥]\s*"
+_GAPS = [*map(str.casefold, MISSING), "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"]
+_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_MINUS = "\N{MINUS SIGN}"
+_CURRENCY = r"[\s\xa0]*[$€£¥][\s\xa0]*"
+OTHER_MARK = {".": ",", ",": "."}
 
 
 def _pattern(point: str, group: str) -> str:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACERS}]\d{{3}})+)"
-    return rf"[+-]?(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?|inf|infinity)"
+    size = rf"(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?|inf|infinity)"
+    sign, money = f"[+{_MINUS}-]?", f"(?:{_CURRENCY})?"
+    number = rf"(?:{sign}{money}|{_CURRENCY}{sign}){size}(?:{_CURRENCY}|[\s\xa0\x{{202f}}]*%)?"
+    return rf"(?i)^(?:{number}|'{number}'|{money}\({money}{size}(?:{_CURRENCY}|%)?\)|true|false)$"
 
 
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PATTERNS = {mark: _pattern(mark, other) for mark, other in OTHER_MARK.items()}
 
 
-def parse(text: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
+def marks(mask: pa.Array) -> np.ndarray:
+    """Convert an Arrow mask."""
+    return np.asarray(mask.to_numpy(zero_copy_only=False), dtype=bool)
+
+
+def _stripped(text: Any) -> pa.Array:
+    return pc.utf8_trim_whitespace(pa.array(text, pa.string()) if isinstance(text, list) else text)
+
+
+def fits(text: pa.Array, decimal: str) -> np.ndarray:
+    """Mark the stripped cells that are numbers with this decimal mark."""
+    return marks(pc.match_substring_regex(text, _PATTERNS[decimal]))
+
+
+def is_gap(text: Any) -> np.ndarray:
+    """Mark the cells that stand for a missing number."""
+    return marks(pc.is_in(pc.utf8_lower(_stripped(text)), pa.array(_GAPS)))
+
+
+def is_number(text: Any) -> np.ndarray:
+    """Mark the cells that are numbers with either mark."""
+    text = _stripped(text)
+    return fits(text, ".") | fits(text, ",")
+
+
+def is_number_or_gap(text: Any) -> np.ndarray:
+    """Mark the cells that a column of numbers can hold."""
+    return is_number(text) | is_gap(text)
+
+
+def holds(text: pa.Array, character: str) -> bool:
+    """Tell whether any cell holds a character."""
+    return bool(pc.any(pc.match_substring(text, character)).as_py())
+
+
+def parse(text: pa.Array, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """Read stripped `text` with the given decimal mark. Return the numbers and the failures.
 
     Examples
     --------
-    >>> numbers, failed = parse(pd.Series(["1.234,5", "12%", "?", "n.a."]), ",")
+    >>> numbers, failed = parse(pa.array(["1.234,5", "12%", "(3 €)", "?", "n.a."]), ",")
     >>> numbers.tolist(), failed.tolist()
-    ([1234.5, 0.12, nan, nan], [False, False, False, True])
+    ([1234.5, 0.12, -3.0, nan, nan], [False, False, False, False, True])
     """
-    if decimal == ".":
+    if decimal == "." or not holds(text, "."):
+        plain = text if decimal == "." else pc.replace_substring(text, ",", ".")
         try:  # the usual case, many times faster
-            plain = text.astype("string[pyarrow]").astype("float64[pyarrow]").astype(float)
-            return plain, pd.Series(False, index=text.index)
-        except ValueError:
+            return _floats(plain), np.zeros(len(text), bool)
+        except pa.ArrowInvalid:
             pass
-    text = text.str.lower().replace(_WORDS).str.replace("\N{MINUS SIGN}", "-")
-    missing, percent = text.isin(_NOT_NUMBERS), text.str.endswith("%")
-    text = text.str.replace(rf"{_CURRENCY}|\s*%$", "", regex=True)
-    text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
-    valid = text.str.fullmatch(_PATTERNS[decimal])
-    group = "," if decimal == "." else "."
-    text = text.where(valid, "nan").str.replace(f"[{group}{_SPACERS}]", "", regex=True)
-    numbers = text.str.replace(",", ".").astype(float)
-    return numbers.mask(percent, numbers / 100), ~valid & ~missing
+    coded = text.dictionary_encode()
+    words, codes = pc.utf8_lower(coded.dictionary), coded.indices.to_numpy()
+    valid, percent = fits(words, decimal), marks(pc.match_substring(words, "%"))
+    digits = pc.if_else(valid, words, "nan")
+    for old, new in (
+        ("^true$", "1"),
+        ("^false$", "0"),
+        (rf"[({_MINUS}]", "-"),
+        (rf"[\s$€£¥%){OTHER_MARK[decimal]}{_SPACERS}]", ""),
+        (",", "."),
+    ):
+        digits = pc.replace_substring_regex(digits, old, new)
+    numbers = _floats(digits) / np.where(percent, 100, 1)
+    return numbers[codes], (~valid & ~is_gap(words))[codes]
 
 
-def is_number(text: pd.Series) -> pd.Series:
-    """Mark the cells that are numbers in either format."""
-    return parse(text, ".")[0].notna() | parse(text, ",")[0].notna()
+def _floats(text: pa.Array) -> np.ndarray:
+    return np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True))
 
 
-def has_commas(columns: pd.DataFrame) -> bool:
-    """Tell whether any cell holds a comma."""
-    return any(text.str.contains(",").any() for _, text in columns.items())
-
-
-def find_decimal(columns: pd.DataFrame) -> str:
-    """Choose the decimal mark that reads more cells. The index holds line numbers."""
-    votes, doubt = {".": 0, ",": 0}, None
-    for name, text in columns.items():
-        (point, no_point), (comma, no_comma) = parse(text, "."), parse(text, ",")
-        if (no_point & no_comma).mean() > 0.5:
-            continue  # a text column
-        votes["."] += int((no_comma & ~no_point).sum())
-        votes[","] += int((no_point & ~no_comma).sum())
-        differs = text[(point != comma) & point.notna() & comma.notna()]
-        if len(differs) and doubt is None:
-            doubt = f"line {differs.index[0]}, column {name!r}: {differs.iloc[0]!r}"
-    if doubt and votes["."] == votes[","]:
-        raise ValueError(
-            f"{doubt} may have a decimal mark or a thousands separator; "
-            "say which with --decimal . or --decimal ,"
-        )
-    return "," if votes[","] > votes["."] else "."
-
-
-def as_numbers(text: pd.Series, decimal: str, required: bool) -> pd.Series | None:
-    """Read a column as numbers. Return None if it is a text column, unless that is an error."""
-    numbers, failed = parse(text, decimal)
-    if not failed.any():
+def as_written(numbers: np.ndarray, text: pa.Array, decimal: str) -> np.ndarray:
+    """Give a column the type that pandas would: bool, int64, or else float64."""
+    if not len(numbers) or not (np.abs(numbers) < 2**53).all() or (numbers % 1).any():
         return numbers
-    # A few numbers among words are categories, such as 1, 2 and "more". Many are a measurement.
-    mostly = numbers.count() > failed.sum() and numbers.nunique() > 12
-    if required or mostly or numbers.count() > 20 * failed.sum():
-        wrong = text[failed]
-        advice = "" if required else f"; correct it, or pass --text {text.name!r}"
-        raise ValueError(
-            f"line {wrong.index[0]}, column {text.name!r}: {wrong.iloc[0][:60]!r} is not a "
-            f"number with {decimal!r} as the decimal mark{advice}."
-        )
-    return None
-
-
-def as_text(text: pd.Series, known: Collection[object] | None = None) -> pd.Series:
-    """Read a column as categories.
-
-    Unless the `known` categories are given, spellings that differ only in case or spaces become
-    the most frequent one. Single letters keep their case, since "a" and "A" are often two codes.
-    """
-    text = text.mask(text.isin([word for word in MISSING if word not in (known or ())]), np.nan)
-    if known is not None:
-        return text
-    spellings: dict[str, str] = {}
-    merged = {
-        word: spellings.setdefault(loose(word) if len(word) > 1 else word, word)
-        for word in text.value_counts().index
-    }
-    return text if len(spellings) == len(merged) else text.map(merged)
+    if pc.all(pc.is_in(pc.utf8_lower(text), pa.array(["true", "false"]))).as_py():
+        return numbers.astype(bool)
+    return numbers if holds(text, decimal) else numbers.astype(np.int64)

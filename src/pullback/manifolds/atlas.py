@@ -13,6 +13,8 @@ from sklearn.utils import check_scalar
 from torch import Tensor
 
 from pullback.core.archive import prefixed, section
+from pullback.core.codec import MAX_ROWS
+from pullback.core.repeats import repeat_groups
 from pullback.manifolds.base import (
     MAX_CLASSES,
     Manifold,
@@ -29,7 +31,8 @@ from pullback.manifolds.selection import choose
 from pullback.manifolds.single import Single
 from pullback.manifolds.subspace import Subspace
 
-_MAX_ROWS = 200_000  # the schedule would visit no more than this twice
+_FEW_HELD_OUT = 100  # fewer cannot place a threshold, so the other rows take their turns too
+_RARE = 20  # a class is rare with a held-out row or two, and so many times smaller than the largest
 _IMAGE_SPAN, _TABLE_SPAN = 200, 128  # principal directions
 _TRIAL_SHARE = 0.2  # of the steps, for each setting that is tried
 
@@ -118,16 +121,43 @@ class Atlas(Manifold):
             draft = self._first_draft(rows, task.generator)
             trial = partial(run, draft, rows, start=0, end=_TRIAL_SHARE)
             tuning = None if task.epsilon else natural_epsilon
-            recipe, charts = choose(trial, recipe, charts, check_x, check_y, tuning, self._box)
+            # A row or two cannot show that a class is lost, so a rare one's other rows help.
+            sizes = y.bincount()
+            judged = checked | ((sizes < 50) & (sizes * _RARE < sizes.max()))[y]
+            recipe, charts = choose(trial, recipe, charts, x[judged], y[judged], tuning, self._box)
         # Measure on the held-out rows now; after that, the refined charts learn from them too.
-        label = charts.labels[charts.nearest(check_x)]
-        self.held_out_distance_ = self._residual(check_x, label).norm(dim=1)
-        accuracy = (int((label == check_y).sum()) + 1) / (len(label) + 2)
-        if steps:
-            charts = run(charts, Rows.link(x, y, movable, cell, setting), recipe, _TRIAL_SHARE, 1)
         self._set_refined(charts)
-        self.epsilon_ = recipe.epsilon
-        self.temperature_ = _temperature(self._class_distances(check_x), accuracy)
+        self.held_out_distance_ = self._fresh_distances(x, y, checked, task)
+        hits = int((charts.labels[charts.nearest(check_x)] == check_y).sum())
+        temperature = _temperature(
+            self._class_distances(check_x), (hits + 0.5) / (len(check_y) + 1)
+        )
+        if steps:
+            known = x[~held_out][:: len(x) // 2000 + 1]
+            before = _usual_gap(self._class_distances(known))
+            charts = run(charts, Rows.link(x, y, movable, cell, setting), recipe, _TRIAL_SHARE, 1)
+            self._set_refined(charts)
+            temperature *= _usual_gap(self._class_distances(known)) / before
+        self.epsilon_, self.temperature_ = recipe.epsilon, temperature
+
+    def _fresh_distances(self, x: Tensor, y: Tensor, held_out: Tensor, task: Task) -> Tensor:
+        """Measure rows against charts, and in units, that were fitted without them."""
+        folds = [(held_out, self.faithful_)]
+        if held_out.sum() < _FEW_HELD_OUT and not held_out.all():
+            turn = torch.from_numpy(repeat_groups(x.cpu().numpy())).to(y.device)
+            turn = torch.randperm(len(x), generator=task.generator, device=y.device)[turn] % 4
+            settings = task.generator, self.n_charts, self.faithful_.dimension
+            for fold in (~held_out & (turn == number) for number in range(4)):
+                fold &= y[~fold].bincount(minlength=self.n_classes_)[y] > 0
+                if fold.any():
+                    folds.append((fold, cover(x[~fold], y[~fold], *settings)))
+        distances = []
+        for fold, charts in folds:
+            label = self.refined_.labels[self.refined_.nearest(x[fold])]
+            residual = charts.locate(charts.nearest_of_class(x[fold], label), x[fold])[0]
+            stretch = 1.0 if task.stretch is None or fold.all() else task.stretch(fold)
+            distances.append((residual * stretch).norm(dim=1))
+        return torch.cat(distances)
 
     def _augmented(self, task: Task, x: Tensor) -> Tensor:
         assert task.augment is not None
@@ -168,7 +198,7 @@ class Atlas(Manifold):
         self.box_, self._box = box, None if box is None else box - self.origin_
 
     def _set_refined(self, charts: Charts) -> None:
-        self.refined_, self.prover_ = charts, Prover(charts, self._box)
+        self.refined_, self.prover_ = charts, Prover(charts, self._box, float(self.origin_.norm()))
         self._single = Single.of(self.origin_, self.faithful_, self.prover_)
 
     def _clipped(self, x: Tensor) -> Tensor:
@@ -275,17 +305,23 @@ def _checked(charts: Charts, origin: Tensor) -> Charts:
 
 def _thin(y: Tensor, held_out: Tensor, generator: torch.Generator) -> Tensor | slice:
     """Select no more rows than the schedule can use. Held-out rows and small classes all stay."""
-    if len(y) <= _MAX_ROWS:
+    if len(y) <= MAX_ROWS:
         return slice(None)
-    odds = (_MAX_ROWS / len(y)) * (y.bincount()[y] / 1000).clamp(max=1) ** -1
+    odds = (MAX_ROWS / len(y)) * (y.bincount()[y] / 1000).clamp(max=1) ** -1
     return held_out | (torch.rand(len(y), generator=generator, device=y.device) < odds)
+
+
+def _usual_gap(distances: Tensor) -> float:
+    """Return the median lead of the nearest class over the next."""
+    gaps = distances.topk(min(2, distances.shape[1]), largest=False).values.diff()
+    gaps = gaps[(gaps > 0) & gaps.isfinite()]
+    return float(gaps.median()) if len(gaps) else 1.0
 
 
 def _temperature(distances: Tensor, accuracy: float) -> float:
     """Find the temperature at which the mean confidence equals the held-out `accuracy`."""
     gaps = distances - distances.amin(1, keepdim=True)
-    rivals = gaps[(gaps > 0) & gaps.isfinite()]
-    middle, step = (float(rivals.median()) if len(rivals) else 1.0), 6.0
+    middle, step = _usual_gap(distances), 6.0
     for _ in range(16):
         confidence = float((-gaps / middle).softmax(1).amax(1).mean())
         middle, step = middle * math.exp(step if confidence > accuracy else -step), step / 2

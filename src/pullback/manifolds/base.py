@@ -7,12 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from torch import Tensor
 
 from pullback.core.codec import Codec
+from pullback.core.repeats import hold_out, repeat_groups
 
 MAX_CLASSES = 2000
 _HELD_OUT_SHARE = 0.2
@@ -51,6 +53,8 @@ class Task:
     progress : called with the share of the work that is done
     augment : makes variants of a batch of rows that keep their classes
     box : the least and greatest value of each coordinate, shaped (2, d), if there are any
+    stretch : from a mask of rows, to how much longer each coordinate would be in units that were
+        fitted without them
     """
 
     epsilon: float | None = None
@@ -59,6 +63,7 @@ class Task:
     progress: Callable[[float], None] = lambda done: None
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
     box: Tensor | None = None
+    stretch: Callable[[Tensor], Tensor] | None = None
 
 
 class Manifold(BaseEstimator, ABC):
@@ -100,7 +105,7 @@ class Manifold(BaseEstimator, ABC):
             y = torch.as_tensor(y, device=x.device).to(torch.long, copy=True)
             task = task or Task(generator=make_generator(random_state, x.device))
             self.n_classes_, self.device = int(y.max()) + 1, x.device
-            self._fit(x, y, _hold_out(y, task.generator), task)
+            self._fit(x, y, _hold_out(x, y, task.generator), task)
         return self
 
     @abstractmethod
@@ -177,14 +182,10 @@ def starting_epsilon(
     return float(nearest.median()) / 2 if len(nearest) else 1.0
 
 
-def _hold_out(y: Tensor, generator: torch.Generator) -> Tensor:
-    """Mark a random share of each class, and never all of one."""
+def _hold_out(x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+    """Mark a random share of each class, never all of one, and a row's copies together."""
     order = torch.randperm(len(y), generator=generator, device=y.device)
-    order = order[y[order].argsort(stable=True)]
-    sizes = y.bincount()
-    rank = torch.arange(len(y), device=y.device) - (sizes.cumsum(0) - sizes)[y[order]]
     # Classes share the cap in proportion, so that the rows set aside represent the whole.
-    quota = (sizes * min(_HELD_OUT_SHARE, _MAX_HELD_OUT / len(y)) + 0.6).floor()
-    held_out = torch.empty_like(y, dtype=torch.bool)
-    held_out[order] = rank < quota[y[order]]
-    return held_out
+    quota = (y.bincount() * min(_HELD_OUT_SHARE, _MAX_HELD_OUT / len(y)) + 0.6).floor()
+    rows, *parts = (np.asarray(part.cpu()) for part in (x, y, order, quota))
+    return torch.from_numpy(hold_out(repeat_groups(rows), *parts)).to(y.device)

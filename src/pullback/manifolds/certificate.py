@@ -122,7 +122,9 @@ def anchored_bound(
 class Prover:
     """Labels and radii from one set of float64 charts, for rows and changes inside any `box`."""
 
-    def __init__(self, charts: Charts, box: Tensor | None = None) -> None:
+    def __init__(self, charts: Charts, box: Tensor | None = None, offset: float = 0.0) -> None:
+        # Rows are rounded before their origin, at a distance of `offset`, is taken off.
+        self.blur = 8 * torch.finfo(torch.float64).eps * offset
         self.charts, self.box = charts, box
         self.n_anchors = _ANCHORS if box is None else _ANCHORS_IN_BOX
         k, d = charts.tangents.shape[1:]
@@ -160,7 +162,7 @@ class Prover:
             for rows in blocks(x, max(len(self.charts), 4 * x.shape[1]), at_least=1024)
         ]
         winner, radius = map(torch.cat, zip(*parts, strict=True))
-        return winner, radius
+        return winner, (radius - self.blur).clamp(min=0)
 
     def _prove(self, x: Tensor, movable: Tensor | None) -> tuple[Tensor, Tensor]:
         charts = self.charts

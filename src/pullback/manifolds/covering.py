@@ -15,6 +15,7 @@ MAX_CHARTS_PER_CLASS = 64
 MAX_DIMENSION = 32
 _ROWS_PER_CHART = 100  # more rows than this barely move a chart
 _NEIGHBOURHOOD = 4  # tangents come from this many cells' worth of rows; one cell is too noisy
+_NUDGE = 0.05  # of the way to the nearest other centre
 _HALF_WIDTH = 1.8  # in standard deviations: a uniform segment ends at the root of 3
 
 
@@ -49,7 +50,25 @@ def cover(
     if dimension is None:
         found = torch.tensor([cells.dimension() for cells in classes], device=x.device)
         dimension = int(found.repeat_interleave(counts).median())
-    return Charts.join([cells.sliced(dimension).charts(dimension) for cells in classes])
+    charts = Charts.join([cells.sliced(dimension).charts(dimension) for cells in classes])
+    return _off_the_rows(charts, x, generator)
+
+
+def _off_the_rows(charts: Charts, x: Tensor, generator: torch.Generator) -> Charts:
+    """Move any centre that is a row, as that of a row's copies is, in a random direction."""
+    # Rows and centres meet only if their shadows on a line do.
+    line = torch.arange(1, x.shape[1] + 1, device=x.device).to(x).sin()
+    shadows, own = (x @ line).sort().values, charts.centres @ line
+    size = float(x.abs().mean()) * math.sqrt(x.shape[1])
+    after = torch.searchsorted(shadows, own - 1e-12 * size).clamp(max=len(x) - 1)
+    on_row = ((shadows[after] - own).abs() <= 1e-12 * size).nonzero()[:, 0]
+    if not len(on_row):
+        return charts
+    gaps = torch.cdist(charts.centres[on_row], charts.centres)
+    room = gaps.where(gaps > 1e-6 * size, size or 1.0).amin(1, keepdim=True)
+    step = x.new_empty(len(on_row), x.shape[1]).normal_(generator=generator)
+    step *= _NUDGE * room / step.norm(dim=1, keepdim=True)
+    return replace(charts, centres=charts.centres.index_add(0, on_row, step))
 
 
 def _spread_seeds(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -127,6 +146,7 @@ class _Cells:
         error = (scatter / self.cell.bincount()).sqrt()
         offset, _, _ = planes.locate(self.cell.unique(), self.centres)
         share = (error / offset.norm(dim=1)).nan_to_num().clamp(max=0.6)
-        return replace(
-            planes, centres=self.centres - share[:, None] * offset, half_widths=half_widths
-        )
+        centres, shared = self.centres - share[:, None] * offset, self.cell.bincount() > 1
+        charts = replace(planes, centres=centres, half_widths=half_widths)
+        # The chart of a lone row would give that row away, and no later row needs it.
+        return charts[shared] if 2 * shared.sum() >= len(shared) else charts

@@ -87,4 +87,4 @@ class Single:
             candidates = np.where(allies, np.inf, radii)
             if not live[least := candidates.argmin()]:
                 break  # radii only grow, so no other can become the least
-        return np.minimum(candidates[least : least + 1], size)
+        return np.maximum(np.minimum(candidates[least : least + 1], size) - prover.blur, 0)

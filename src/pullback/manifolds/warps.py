@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
+from pullback.core.channels import channel_axis
+
 
 @dataclass(frozen=True)
 class RandomWarp:
@@ -36,7 +38,7 @@ class RandomWarp:
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """Warp a batch."""
-        channels = images.ndim - 1 if images.ndim == 4 and images.shape[3] < images.shape[1] else 1
+        channels = (channel_axis(images.shape[1:]) or 0) + 1
         planes = (images[:, None] if images.ndim == 3 else images).movedim(channels, 1)
         maps = images.new_empty(len(images), 2, 3).uniform_(-1, 1, generator=generator)
         maps *= images.new_tensor([self.strength, self.strength, 2 * self.shift])

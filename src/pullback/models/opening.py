@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from pullback.extras import require
-from pullback.models.portable import FORMATS
+from pullback.models.model import is_estimator
+from pullback.models.stored import FORMATS
 
 _RUNS_CODE = "pickle or joblib", "torch", "torch.export"
 
@@ -68,14 +68,14 @@ def read_model(path: Path, trust: bool = False) -> Any:
         except Exception as error:  # the file's own code may raise anything
             raise ValueError(f"is not a readable {kind} model ({error})") from error
         model = FORMATS[kind](model) if onnx else model
-    if not hasattr(model, "predict") and not callable(model):
+    if not is_estimator(model) and not callable(model):
         raise ValueError(f"holds a {type(model).__name__}, not a classifier.")
     return model
 
 
 def _run(path: Path, kind: str) -> Any:
     if kind == "torch.export":
-        return _Exported(torch.export.load(path).module())
+        return torch.export.load(path).module()
     if kind == "torch":
         return torch.load(path, "cpu", weights_only=False)
     if kind == "skops":
@@ -85,17 +85,3 @@ def _run(path: Path, kind: str) -> Any:
     import joblib
 
     return joblib.load(path)
-
-
-class _Exported(nn.Module):
-    """An exported program, whose mode is fixed, and which raises if it is told to change it."""
-
-    def __init__(self, program: nn.Module) -> None:
-        super().__init__()
-        self.program = program
-
-    def train(self, mode: bool = True) -> _Exported:
-        return self
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.program(x)

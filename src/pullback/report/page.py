@@ -14,6 +14,7 @@ from PIL import Image
 
 from pullback import topology
 from pullback.core.atomic import replacing
+from pullback.core.channels import channel_axis
 from pullback.core.schema import Schema, take
 from pullback.defense import Defense
 from pullback.evaluation.contest import Attacked, headline, verdicts
@@ -81,7 +82,7 @@ def _images(entry: Attacked, row: int, defense: Defense | None) -> dict[str, str
     for name, rows in forms.items():
         shades = np.nan_to_num((_numbers(schema, rows) - low) / ((high - low) or 1)).clip(0, 1)
         pixels = (255 * shades).round().astype(np.uint8).reshape(schema.shape).squeeze()
-        if pixels.ndim == 3 and pixels.shape[0] <= pixels.shape[2]:
+        if channel_axis(pixels.shape) == 0:
             pixels = np.moveaxis(pixels, 0, 2)
         Image.fromarray(pixels).save(buffer := io.BytesIO(), "png")
         pictures[name] = _address(buffer)

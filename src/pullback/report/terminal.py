@@ -57,7 +57,7 @@ def show(console: Console, result: Comparison) -> None:
         f"Accuracy on {len(card.y):,} test rows, at epsilon {epsilon:.3g}",
         ["Model", "Clean", "Certified"],
         [
-            ["Defence", share(card.right), share(card.certified(epsilon))],
+            [result.name, share(card.right), share(card.certified(epsilon))],
             [result.bare_name, share(result.bare_right), "no proof"],
             [f"Constant answer, {result.constant}", constant, constant],
         ],
@@ -77,6 +77,8 @@ def show(console: Console, result: Comparison) -> None:
         "Unseen category, gap or infinity": rates["unreadable"],
         "Any": rates["flagged"],
     }
+    if defense.estimator_ is None:
+        del causes["Model and manifold disagree"]
     table(
         console,
         "Flagged test rows",
@@ -141,7 +143,7 @@ def _units(console: Console, defense: Defense) -> None:
 def _warnings(result: Comparison) -> Iterable[str]:
     card = result.scorecard
     cost = result.bare_right.mean() - card.right.mean()
-    if cost > _MUCH:
+    if cost > _MUCH and result.name == "Defence":
         yield (
             f"Hardening costs {100 * cost:.1f} points of clean accuracy. "
             "A smaller --epsilon costs less, unless the classes overlap."
