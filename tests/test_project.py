@@ -81,6 +81,17 @@ def test_files_of_format_2_still_open(name):
     assert (result.radius >= np.array(recorded["radius"]) - 1e-6).all()
 
 
+def test_files_of_format_3_still_open(run, tmp_path):
+    """Its rows are written with decimal commas, and read only as the saved reading says."""
+    folder = ROOT / "tests" / "fixtures"
+    recorded = json.loads((folder / "format3_table.json").read_text())
+    (tmp_path / "rows.tsv").write_text(recorded["text"])
+    paths = folder / "format3_table.pullback", tmp_path / "rows.tsv"
+    assert run("predict", *paths, "--out", tmp_path / "p.csv")[0] == 0
+    found, expected = pd.read_csv(tmp_path / "p.csv"), pd.DataFrame(recorded["answers"])
+    pd.testing.assert_frame_equal(found, expected, atol=1e-6)
+
+
 def test_every_name_in_the_manual_imports_as_it_is_written():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     text = " ".join(page.read_text(encoding="utf-8") for page in pages)
