@@ -194,7 +194,8 @@ def test_a_fragile_model_behind_a_defence_is_fooled_but_flagged(quick, moons, pu
     X, y = moons
     defense = quick(LogisticRegression(), scale=None, epsilon=0.15, purify=purify).fit(X, y)
     result = pb.evaluate(defense, X[:100], y[:100], random_state=0)
-    assert result.certified_accuracy <= result.robust_accuracy < result.clean_accuracy + 1e-9
+    assert 0.5 < result.certified_accuracy <= result.robust_accuracy < 0.95
+    assert result.robust_accuracy - result.certified_accuracy < 0.05
     assert (result.caught_rate > 0.1) != purify  # with it, the label is the proved one
     assert (result.accuracy_ignoring_flags < result.clean_accuracy) != purify
     np.testing.assert_array_equal(defense.predict(result.adversarial) != y[:100], result.wrong)

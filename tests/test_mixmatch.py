@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from sklearn.datasets import make_moons
@@ -66,7 +67,7 @@ def test_the_attack_raises_the_loss_and_keeps_half_of_each_row(make):
 
     gains = [loss(seed) - loss(seed, n_iters=0) for seed in range(20)]
     assert sum(gains) > 1
-    assert min(gains) >= 0 or make is AdversarialMixMatch  # only the paper's step is checked
+    assert np.mean(np.array(gains) >= 0) >= (1 if make is paper else 0.7)  # only it checks its step
 
 
 def test_a_loop_learns_from_ten_labels():

@@ -1,6 +1,7 @@
 """Model files in other libraries' formats."""
 
 import pickle
+import re
 
 import joblib
 import lightgbm
@@ -110,7 +111,7 @@ def test_nothing_runs_without_trust(run, pets, tmp_path, dump, name):
     ):
         code, _, errors = run(*command, "--target", "pet")
         assert code == 1
-        assert "--trust" in errors or name != "m.joblib"
+        assert re.search(rf"{name}: is (a .* which can run code|not a (readable|saved))", errors)
     assert not (tmp_path / "touched").exists()
 
 

@@ -64,7 +64,7 @@ def test_files_of_format_1_still_open(name):
     assert defense.flag(X).tolist() == recorded["flagged"]
     np.testing.assert_allclose(defense.transform(X)["weight"], recorded["weight"], rtol=1e-3)
     if "radius" in recorded:
-        assert (defense.certify(X).radius >= np.array(recorded["radius"]) - 1e-6).all()
+        np.testing.assert_allclose(defense.certify(X).radius, recorded["radius"], atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["images", "xgboost"])
@@ -78,7 +78,7 @@ def test_files_of_format_2_still_open(name):
     assert result.label.tolist() == recorded["label"]
     assert result.flagged.tolist() == recorded["flagged"]
     np.testing.assert_allclose(result.distance, recorded["distance"], atol=1e-6)
-    assert (result.radius >= np.array(recorded["radius"]) - 1e-6).all()
+    np.testing.assert_allclose(result.radius, recorded["radius"], atol=1e-6)
 
 
 def test_files_of_format_3_still_open(run, tmp_path):
