@@ -1,5 +1,7 @@
 import art  # noqa: F401  its first import writes a file, on which parallel test runners would race
+import ndonnx
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -65,5 +67,27 @@ def run(capsys):
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
         return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def on_kind():
+    """Call a function of NumPy arrays as they are, as tensors, or through an ONNX graph."""
+
+    def call(kind, function, *given):
+        if kind != "onnx":
+            with np.errstate(all="ignore"):
+                found = function(*(map(torch.tensor, given) if kind == "torch" else given))
+            return [np.asarray(part) for part in found]
+        inputs = {
+            f"in{i}": ndonnx.argument(
+                shape=("n", *x.shape[1:]), dtype=ndonnx.from_numpy_dtype(x.dtype)
+            )
+            for i, x in enumerate(given)
+        }
+        outputs = {f"out{i}": part for i, part in enumerate(function(*inputs.values()))}
+        session = onnxruntime.InferenceSession(ndonnx.build(inputs, outputs).SerializeToString())
+        return session.run(None, dict(zip(inputs, given, strict=True)))
 
     return call

@@ -7,11 +7,12 @@ from scipy.optimize import lsq_linear
 from sklearn.ensemble import RandomForestClassifier
 from torch.nn.functional import normalize
 
+from pullback.certifiers.charts.gradient import boundary, boundary_in_box, radius_gradient
+from pullback.certifiers.charts.subspace import Subspace
+from pullback.core.atlas import ChartCertifier, Frame
+from pullback.core.chart_proof import Freedom, Pairs, Prover
+from pullback.core.charts import Charts
 from pullback.manifolds import Atlas
-from pullback.manifolds.certificate import Prover
-from pullback.manifolds.charts import Charts
-from pullback.manifolds.gradient import boundary, boundary_in_box, radius_gradient
-from pullback.manifolds.subspace import Subspace
 
 
 def random_charts(seed, n, k, d, degenerate=False):
@@ -27,6 +28,30 @@ def random_charts(seed, n, k, d, degenerate=False):
         centres[3], tangents[3], widths[3] = centres[2], tangents[2], widths[2]  # twins, rivals
         tangents[5] = tangents[4]  # parallel rivals
     return Charts(centres, tangents, widths, torch.arange(n) % 3), 2 * draw(60, d)
+
+
+@pytest.fixture(params=["torch", "numpy", "onnx"])
+def prove(request, on_kind):
+    """Return labels and radii as tensors, from one of the three kinds of array."""
+    given = request.node.callspec.params
+    if request.param == "onnx" and (given.get("seed", 2) != 2 or given.get("degenerate") is False):
+        pytest.skip("a graph takes seconds to build, so it gets the hardest cases alone")
+
+    def call(charts, x, box=None, movable=None):
+        frame = Frame(np.zeros(x.shape[1]), None if box is None else box.numpy().copy())
+        certifier = ChartCertifier(frame, charts.on_device(None), 1.0)
+        given = [x.numpy(), *([] if movable is None else [movable.numpy().copy()])]
+        found = on_kind(
+            request.param, lambda x, *free: certifier.classify(x, Freedom(*free)), *given
+        )
+        return tuple(map(torch.tensor, found))
+
+    return call
+
+
+def in_box(charts, x, box):
+    limits = () if box is None else (end - x for end in box)
+    return Prover(charts.on_device(None))(x, Freedom(None, *limits))[1]
 
 
 def ball(n, d, seed=0):
@@ -74,51 +99,51 @@ def test_projection_agrees_with_bounded_least_squares():
         ([[[1, 0]], [[1, 0]]], [[9], [9]], 1.0),  # two parallel lines: likewise
     ],
 )
-def test_radius_matches_closed_forms(tangents, widths, expected):
+def test_radius_matches_closed_forms(prove, tangents, widths, expected):
     def tensor(values):
         return torch.tensor(values, dtype=torch.float64)
 
     tangents = tensor(tangents).reshape(2, len(widths[0]), 2)
     charts = Charts(tensor([[0, 0], [0, 4]]), tangents, tensor(widths), torch.arange(2))
-    winner, radius = Prover(charts)(tensor([[0.5, 1]]))
-    assert winner == 0
+    label, radius = prove(charts, tensor([[0.5, 1]]))
+    assert label == 0
     assert expected - 1e-4 < radius < expected
 
 
 @pytest.mark.parametrize("degenerate", [False, True])
 @pytest.mark.parametrize(("k", "d"), [(0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (1, 3), (2, 3)])
 @pytest.mark.parametrize("seed", range(3))
-def test_brute_force_finds_no_other_label_inside_the_radius(seed, k, d, degenerate):
+def test_brute_force_finds_no_other_label_inside_the_radius(prove, seed, k, d, degenerate):
     charts, x = random_charts(seed, 9, k, d, degenerate)
-    winner, radius = Prover(charts)(x)
+    label, radius = prove(charts, x)
     assert radius.isfinite().all()
     proved = radius > 0
     assert proved.any() or k == d
     nearby = x[:, None] + radius[:, None, None] * torch.tensor(ball(1500, d))
     labels = charts.labels[charts.nearest(nearby.flatten(0, 1))].view(len(x), -1)
-    assert (labels == charts.labels[winner, None])[proved].all()
+    assert (labels == label[:, None])[proved].all()
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_fixed_coordinates_widen_the_radius_and_it_still_holds(seed):
+def test_fixed_coordinates_widen_the_radius_and_it_still_holds(prove, seed):
     charts, x = random_charts(seed, 9, 2, 5)
     movable = (torch.arange(5) < 2).expand_as(x)
-    winner, radius = Prover(charts)(x, movable)
-    assert radius.mean() > 1.2 * Prover(charts)(x)[1].mean()
+    label, radius = prove(charts, x, None, movable)
+    assert radius.mean() > 1.2 * prove(charts, x)[1].mean()
     change = torch.tensor(np.pad(ball(1500, 2), ((0, 0), (0, 3))))
     nearby = x[:, None] + radius[:, None, None] * change
     labels = charts.labels[charts.nearest(nearby.flatten(0, 1))].view(len(x), -1)
-    assert (labels == charts.labels[winner, None]).all()
+    assert (labels == label[:, None]).all()
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_pruning_gives_the_least_radius_over_all_rivals(seed):
     charts, x = random_charts(seed, 60, 3, 8)
-    prover = Prover(charts)
+    prover = Prover(charts.on_device(None))
     winner, radius = prover(x)
     row, rival = (charts.labels[winner, None] != charts.labels).nonzero(as_tuple=True)
     slack = torch.zeros(len(row), dtype=torch.float64)
-    each = prover.against(x[row], winner[row], rival, slack, None, slack + torch.inf)
+    each = prover.against(Pairs(x[row], winner[row], rival, slack, Freedom()), slack + torch.inf)
     least = torch.full_like(radius, torch.inf).scatter_reduce(0, row, each, "amin")
     torch.testing.assert_close(radius, least, atol=1e-7, rtol=0)
     assert (radius <= least).all()
@@ -127,22 +152,24 @@ def test_pruning_gives_the_least_radius_over_all_rivals(seed):
 @pytest.mark.parametrize("degenerate", [False, True])
 @pytest.mark.parametrize(("k", "d"), [(0, 2), (1, 2), (1, 3), (2, 4)])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_box_widens_the_radius_and_it_holds_for_every_clipped_input(seed, k, d, degenerate):
+def test_a_box_widens_the_radius_and_it_holds_for_every_clipped_input(
+    prove, seed, k, d, degenerate
+):
     charts, x = random_charts(seed, 9, k, d, degenerate)
     box = torch.tensor([[-1.0], [1.5]]).double().expand(2, d)
     x, movable = x.clamp(*box), (torch.arange(d) >= seed // 2).expand_as(x)
-    winner, radius = Prover(charts, box)(x, movable)
-    assert radius.mean() >= Prover(charts)(x, movable)[1].mean()
+    label, radius = prove(charts, x, box, movable)
+    assert radius.mean() >= prove(charts, x, None, movable)[1].mean()
     nearby = x[:, None] + radius[:, None, None] * torch.tensor(ball(1500, d)) * movable[0]
     labels = charts.labels[charts.nearest(nearby.flatten(0, 1).clamp(*box))].view(len(x), -1)
-    assert (labels == charts.labels[winner, None])[radius > 0].all()
+    assert (labels == label[:, None])[radius > 0].all()
 
 
 def test_radius_along_the_wall_of_a_box():
     """Where y is at most 0.5, the bisector x + y = 2 is nearest to the origin at (1.5, 0.5)."""
     centres, box = torch.tensor([[[0, 0], [2, 2]], [[0, 0], [9, 0.5]]]).double()
     charts = Charts(centres, centres.new_zeros(2, 0, 2), centres.new_zeros(2, 0), torch.arange(2))
-    assert np.hypot(1.5, 0.5) - 1e-3 < Prover(charts, box)(centres[:1])[1] < np.hypot(1.5, 0.5)
+    assert np.hypot(1.5, 0.5) - 1e-3 < in_box(charts, centres[:1], box) < np.hypot(1.5, 0.5)
 
 
 @pytest.mark.parametrize("boxed", [False, True])
@@ -151,7 +178,7 @@ def test_training_gradient_matches_finite_differences_of_the_radius(boxed):
     middle = charts.centres.mean(0)
     box = torch.stack([middle - 0.3, middle + 0.3]) if boxed else None
     x = (middle + 0.3 * x).clamp(*box) if boxed else middle + 0.3 * x
-    x = x[(charts.nearest(x) == 0) & (Prover(charts, box)(x)[1] < 0.3)]
+    x = x[(charts.nearest(x) == 0) & (in_box(charts, x, box) < 0.3)]
     pair = torch.arange(2).repeat_interleave(len(x))
     found = (
         boundary_in_box(charts, x, pair, box, Subspace()) if boxed else boundary(charts, x, pair)
@@ -167,7 +194,7 @@ def test_training_gradient_matches_finite_differences_of_the_radius(boxed):
             charts.half_widths * (1 + h * widen),
             charts.labels,
         )
-        measured = (Prover(moved, box)(x)[1] - Prover(charts, box)(x)[1]).sum() / h
+        measured = (in_box(moved, x, box) - in_box(charts, x, box)).sum() / h
         direction = charts.tangents @ turn if turn.any() else shift + widen
         assert float((gradient * direction).sum()) == pytest.approx(
             float(measured), rel=0.05, abs=1e-3
@@ -220,7 +247,7 @@ def test_radius_holds_through_warps_categories_and_gaps(quick, mixed):
     defense = quick().fit(X, y)
     assert defense.scale_.knee[5] > 0
     result, codec = defense.certify(X), defense.guard_.codec
-    cells, numeric = codec.schema.cells(X), codec.schema.numeric
+    cells, numeric = torch.tensor(codec.schema.cells(X)), codec.schema.numeric
     for direction in torch.tensor(ball(60, len(numeric))):
         scaled = defense.scale_.apply(cells)
         scaled[:, numeric] += torch.tensor(result.radius)[:, None] * direction
@@ -238,7 +265,7 @@ def test_one_row_alone_gets_what_it_gets_in_a_batch(quick, mixed, digits, dimens
             found = np.concatenate([getattr(one, name) for one in alone])
             np.testing.assert_allclose(found, getattr(batch, name), atol=atol)
         assert [one.label[0] for one in alone] == batch.label.tolist()
-        vectors = defense.guard_.codec.vectors(X[:2])
+        vectors = torch.tensor(defense.guard_.codec.vectors(X[:2]))
         points = (defense.manifold_.project(vectors[:n]).points[0] for n in (1, 2))
         torch.testing.assert_close(*points)
 

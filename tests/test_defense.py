@@ -10,7 +10,7 @@ from sklearn.datasets import load_iris, make_blobs, make_moons
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pullback as pb
-from pullback.defense.guard import calibrate
+from pullback.core.calibration import passed_by
 
 
 @parametrize_with_checks([pb.Defense(manifold=pb.manifolds.Atlas(steps=20), random_state=0)])
@@ -39,7 +39,7 @@ def test_columns_of_very_different_scales(quick):
 
 
 def test_a_diverged_fit_raises_and_leaves_no_model(quick, moons, monkeypatch):
-    monkeypatch.setattr("pullback.manifolds.refinement.pull", lambda m, slope: m * np.nan)
+    monkeypatch.setattr("pullback.certifiers.charts.refinement.pull", lambda m, slope: m * np.nan)
     defense = quick()
     with pytest.raises(FloatingPointError, match="diverged"):
         defense.fit(*moons)
@@ -136,8 +136,10 @@ def test_threads_get_the_serial_answers(digits, digits_defense):
 def test_working_memory_does_not_grow_with_the_rows(quick, moons, monkeypatch):
     defense, sizes = quick().fit(*moons), []
     monkeypatch.setattr("pullback.core.schema._BLOCK_CELLS", 1000)
-    certify = defense.manifold_.certify
-    defense.manifold_.certify = lambda x, movable: sizes.append(len(x)) or certify(x, movable)
+    decide = defense.guard_.certifier.decide
+    defense.guard_.certifier.decide = lambda *given: (
+        sizes.append(len(given[0][0])) or decide(*given)
+    )
     assert len(defense.certify(np.tile(moons[0], (10, 1))).label) == sum(sizes) == 6000
     assert max(sizes) == 500
 
@@ -151,7 +153,7 @@ def test_false_alarms_come_at_the_chosen_rate(quick, rate):
 
 def test_the_threshold_extends_past_a_few_distances():
     rng = np.random.default_rng(0)
-    thresholds = [calibrate(torch.tensor(rng.exponential(size=20)), 0.01) for _ in range(500)]
+    thresholds = [passed_by(rng.exponential(size=20), 0.01) for _ in range(500)]
     assert np.exp(-np.array(thresholds)).mean() == pytest.approx(0.01, rel=0.5)
 
 

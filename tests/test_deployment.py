@@ -67,7 +67,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_rows(
     X, y = (part[:100] for part in mixed)
     settings = {"epsilon": 2 * saved.epsilon_, "random_state": 0, "effort": 0.1}
     serial = pb.evaluate(saved, X, y, **settings)
-    scoring.score(saved, tmp_path / "rows", tmp_path / "serial.csv", Reader())
+    scoring.score(saved.guard_, tmp_path / "rows", tmp_path / "serial.csv", Reader())
     place = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **place) as cluster,
@@ -82,7 +82,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_rows(
                 os.kill(killed[0], signal.SIGKILL)
 
         address = cluster.scheduler_address
-        scoring.score(saved, tmp_path / "rows", tmp_path / "p.csv", Reader(), address, kill_once)
+        scoring.score(
+            saved.guard_, tmp_path / "rows", tmp_path / "p.csv", Reader(), address, kill_once
+        )
         assert killed.pop()
         client.wait_for_workers(2)
         spread = pb.evaluate(saved, X, y, **settings, progress=kill_once, scheduler=client)

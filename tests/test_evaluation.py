@@ -19,7 +19,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import pullback as pb
-from pullback.evaluation.contest import Attacked
+from pullback.evaluation.contest import Contestant
 from pullback.files.labelled import Labelled
 
 W = np.array([1.0, -2.0])
@@ -237,9 +237,9 @@ def test_flagging_everything_scores_nothing(quick, moons):
 
 def test_a_row_broken_inside_its_certificate_is_an_error(quick, moons, monkeypatch):
     defense = quick(scale=None).fit(*moons)
-    honest = defense.manifold_.certify
+    certifier, honest = defense.guard_.certifier, defense.guard_.certifier.decide
     monkeypatch.setattr(
-        defense.manifold_, "certify", lambda *a: (p := honest(*a))._replace(radius=p.radius + 9)
+        certifier, "decide", lambda rows, threat: (honest(rows, None)[0], threat and 9.0)
     )
     with pytest.raises(RuntimeError, match="inside its certificate"):
         pb.evaluate(defense, moons[0][:50], moons[1][:50], 0.8, random_state=0)
@@ -262,7 +262,7 @@ def test_images_stay_images_and_the_module_is_left_alone():
     ("options", "message"),
     [
         ({}, "bare model has no default"),
-        ({"epsilon": 1, "norm": 1}, "norm=1"),
+        ({"epsilon": 1, "norm": 3}, "norm=3"),
         ({"epsilon": 1, "scale": "standard"}, "fitted to the test rows"),
         ({"epsilon": 1, "rules": pb.Rules(frozen=["age"])}, "column 'age'"),
         ({"epsilon": 1, "rules": pb.Rules(integer=[0])}, "not an integer"),
@@ -304,5 +304,5 @@ def test_the_command_its_report_and_its_gate(run, quick, moons, tmp_path, monkey
 def test_the_curve_of_a_linear_model_is_the_share_of_margins_past_each_budget():
     X = np.array([[-0.1], [0.1], [0.3], [0.7], [1.2], [2.0], [-0.4], [-3.0]])
     rows = Labelled(X, np.array([1, 1, 1, 1, 1, 1, 0, 0]))
-    attacked = Attacked.run("", lambda X: 9 * X, rows, None, 0, lambda done: None, epsilon=1.0)
+    attacked = Contestant.run("", lambda X: 9 * X, rows, None, 0, lambda done: None, epsilon=1.0)
     assert attacked.curve() == ([0, 0.25, 0.5, 1, 1.5], [7 / 8, 6 / 8, 4 / 8, 3 / 8, 2 / 8], None)

@@ -88,5 +88,5 @@ def test_the_scale_applies_to_a_mixed_table(quick, mixed):
     scale, numbers = quick().fit(*mixed).scale_, X.drop(columns="coat")
     scaled = scale.apply(torch.tensor(numbers.to_numpy(float)))
     np.testing.assert_allclose(scale.invert(scaled), numbers, atol=1e-9)
-    np.testing.assert_array_equal(scale.apply(X)[:, [0, 1, 3, 4, 5]], scaled)
+    np.testing.assert_allclose(scale.apply(X)[:, [0, 1, 3, 4, 5]], scaled)
     np.testing.assert_allclose(scaled[:, 0].std(), 1, rtol=0.02)

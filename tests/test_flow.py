@@ -137,7 +137,7 @@ def test_the_solver_finds_each_rows_own_minimum():
 def test_reproduce_writes_the_table_and_every_figure(tmp_path, monkeypatch):
     monkeypatch.setattr("pullback.manifolds.solver.PAPER_STEPS", 12)
     monkeypatch.setattr("pullback.topology.auditing._DRAWS", 300)
-    monkeypatch.setattr("pullback.experiments.topology.RESOLUTION", 40)
+    monkeypatch.setattr("pullback.experiments.study.RESOLUTION", 40)
     reproduce(tmp_path, 5, 6, 0, lambda done: None, default_steps=5)
     errors = json.loads((tmp_path / "table2.json").read_text())["projection_error"]
     assert errors["spirals"]["Input left alone"]["mean"] == pytest.approx(0.2)

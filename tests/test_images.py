@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import pullback as pb
+from pullback.certifiers.warps import RandomWarp
 from pullback.manifolds import Generator
-from pullback.manifolds.warps import RandomWarp
 from pullback.training.state import seeded
 
 

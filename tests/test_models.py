@@ -111,7 +111,9 @@ def test_nothing_runs_without_trust(run, pets, tmp_path, dump, name):
     ):
         code, _, errors = run(*command, "--target", "pet")
         assert code == 1
-        assert re.search(rf"{name}: is (a .* which can run code|not a (readable|saved))", errors)
+        assert re.search(
+            rf"{name}: is (a .* which can run code|not a (readable|saved|skops))", errors
+        )
     assert not (tmp_path / "touched").exists()
 
 

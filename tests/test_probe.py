@@ -113,7 +113,7 @@ def test_lightgbm_settings(settings, y):
     model = lightgbm.LGBMClassifier(verbose=-1, **SMALL, **settings).fit(X, y)
     classifier = as_classifier(model.booster_, X[["b", "a"]], y)
     expected = model.predict_proba(X)
-    found = classifier.logits(classifier.schema.cells(X)).softmax(1)
+    found = classifier.logits(torch.tensor(classifier.schema.cells(X))).softmax(1)
     np.testing.assert_allclose(found, expected / expected.sum(1, keepdims=True), atol=1e-9)
 
 
@@ -257,7 +257,7 @@ def test_a_cautious_model_of_a_rare_class_is_not_taken_for_another_order():
 @pytest.mark.filterwarnings("ignore:the estimator")
 def test_load_refuses_wrong_weights_and_takes_a_refitted_model(quick):
     quick(RandomForestClassifier(5, random_state=0).fit(X, THREE)).fit(X, THREE).save("d")
-    points = pb.load("d").guard_.witness.cells.numpy()
+    points = pb.load("d")._witness.cells.numpy()
     assert len(points) >= 16
     assert np.abs(points[:, None] - X.to_numpy()).sum(2).min() > 0
     assert pb.load("d", estimator=LogisticRegression().fit(X[::2], THREE[::2])).estimator_

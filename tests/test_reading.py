@@ -52,7 +52,9 @@ def test_the_reading_is_saved(run):
     assert run("harden", "t.csv", "--target", "label", "--out", "d", "--attack-rows", 1)[0] == 0
     defense = pb.load("d")
     assert (defense.reading_.decimal, defense.reading_.target) == (",", "label")
-    assert following(Reader(), defense).read(written("4.250\t5\n"))["amount"].tolist() == [4250]
+    assert following(Reader(), defense.guard_).read(written("4.250\t5\n"))["amount"].tolist() == [
+        4250
+    ]
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])

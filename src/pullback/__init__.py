@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pullback import deployment, manifolds, topology, training
+    from pullback.core.rules import Rules
     from pullback.defense import Certificate, Defense, load
     from pullback.embedding import ParametricEmbedding
-    from pullback.evaluation import Evaluation, Rules, evaluate
+    from pullback.evaluation import Evaluation, evaluate
     from pullback.models.model import Model
 
 __version__ = "0.1.0"
@@ -32,7 +33,7 @@ _HOMES = {
     "Defense": "defense",
     "load": "defense",
     "Evaluation": "evaluation",
-    "Rules": "evaluation",
+    "Rules": "core.rules",
     "evaluate": "evaluation",
     "Model": "models.model",
     "ParametricEmbedding": "embedding",

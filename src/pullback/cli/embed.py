@@ -55,13 +55,13 @@ def embed(
 
     from pullback.core.atomic import replacing
     from pullback.core.codec import Codec
+    from pullback.core.reading import Training
     from pullback.core.schema import Schema
     from pullback.embedding import ParametricEmbedding
     from pullback.files import unused
     from pullback.files.arrays import holds_arrays
     from pullback.files.errors import about
     from pullback.files.reader import Reader, find_column
-    from pullback.files.reading import Training
     from pullback.files.spreadsheet import inert
     from pullback.report.embedding import scatter
     from pullback.report.plots import save

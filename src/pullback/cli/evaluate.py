@@ -32,11 +32,15 @@ from pullback.cli.shared import Device, Scheduler, Seed, check_output, progress_
 from pullback.report import terminal
 
 if TYPE_CHECKING:
-    from pullback.evaluation import Rules
-    from pullback.evaluation.contest import Attacked
+    from pullback.core.rules import Rules
+    from pullback.evaluation.contest import Contestant
     from pullback.files.labelled import Labelled
 
-RulesFile = Annotated[Path | None, typer.Option(help="A TOML file of limits on the attack.")]
+Norm = Annotated[
+    Literal["2", "1", "0", "inf"] | None,
+    typer.Option(help="The budget's norm; 0 counts columns. By default 2, or a defence's own."),
+]
+RulesFile = Annotated[Path | None, typer.Option(help="A TOML file of limits on the attacker.")]
 Report = Annotated[Path | None, typer.Option(help="Where to write an HTML report.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Where to write the figures as JSON.")]
 Minimum = Annotated[
@@ -61,7 +65,7 @@ class Outputs:
         if self.json is not None:
             check_output(self.json, *others)
 
-    def write(self, contest: list[Attacked], rows: Labelled) -> None:
+    def write(self, contest: list[Contestant], rows: Labelled) -> None:
         """Write the report and the JSON. The last model's figures are at the JSON's top level."""
         from pullback.core.atomic import replacing
 
@@ -77,11 +81,11 @@ class Outputs:
             with replacing(self.json) as file:
                 file.write(json.dumps(figures, indent=2).encode() + b"\n")
 
-    def passes(self, contest: list[Attacked]) -> bool:
+    def passes(self, contest: list[Contestant]) -> bool:
         """Tell whether the last model reaches the minimum."""
         return self.minimum is None or contest[-1].result.robust_accuracy >= self.minimum
 
-    def show(self, contest: list[Attacked]) -> None:
+    def show(self, contest: list[Contestant]) -> None:
         """Print the results, and exit with 3 if they fall short."""
         terminal.show_contest(Console(), contest)
         if not self.passes(contest):
@@ -94,7 +98,7 @@ class Outputs:
 
 def read_rules(path: Path | None) -> Rules | None:
     """Read the file given as ``--rules``."""
-    from pullback.evaluation import Rules
+    from pullback.core.rules import Rules
     from pullback.files.errors import about
 
     if path is None:
@@ -112,9 +116,9 @@ def evaluate(
     epsilon: Annotated[
         float | None, typer.Option(min=0, help="The budget. By default a defence's own.")
     ] = None,
-    norm: Annotated[Literal["2", "inf"], typer.Option(help="The budget's norm.")] = "2",
+    norm: Norm = None,
     units_of: Annotated[
-        Path | None, typer.Option(help="A defence whose units and budget to use for a bare model.")
+        Path | None, typer.Option(help="A defence whose units and threat to use for a bare model.")
     ] = None,
     rules: RulesFile = None,
     attack_rows: AttackRows = 1000,
@@ -140,7 +144,7 @@ def evaluate(
     outputs = Outputs(report, json_path, min_robust_accuracy)
     outputs.check(subject, rows, rules, model, units_of)
     from pullback.defense import load
-    from pullback.evaluation.contest import Attacked
+    from pullback.evaluation.contest import Contestant
     from pullback.files.errors import about
     from pullback.files.labelled import Labelled
     from pullback.files.reader import Reader
@@ -170,13 +174,23 @@ def evaluate(
         refuse_ignored("a defence knows how to call its model", **hints)
         estimator = ModelFile(model, trust).open()
         fitted = load(subject, estimator, device)
-        reader = following(reader, fitted, target)
+        reader = following(reader, fitted.guard_, target)
     if units_of is not None:
         donor = load(units_of, estimator)
-        reader = following(reader, donor, target) if is_bare else reader
-        options["scale"] = donor.scale_
-        options["epsilon"] = donor.epsilon_ if epsilon is None else epsilon
-    if is_bare and options["epsilon"] is None:
+        reader = following(reader, donor.guard_, target) if is_bare else reader
+        own = donor.guard_.threat
+        options |= {
+            "scale": donor.scale_,
+            "norm": norm or own.norm,
+            "rules": options["rules"] or own.rules,
+        }
+        if epsilon is None and not own.is_relative:
+            options["epsilon"] = own.epsilon
+    if (
+        is_bare
+        and options["epsilon"] is None
+        and getattr(options["rules"], "max_change", None) is None
+    ):
         raise ValueError(f"{subject}: a bare model has no budget; pass --epsilon or --units-of.")
     with about(rows), progress_bar("Attacking") as progress:
         test = Labelled.read(rows, reader)
@@ -185,7 +199,7 @@ def evaluate(
         name, fitted = (
             ("Bare model", source.for_rows(fitted, test)) if is_bare else ("Defence", fitted)
         )
-        contest = [Attacked.run(name, fitted, test, attack_rows, seed, progress, **options)]
+        contest = [Contestant.run(name, fitted, test, attack_rows, seed, progress, **options)]
     for note in [*test.notes, *getattr(contest[0].model, "notes", ())]:
         terminal.say(Console(), note)
     outputs.write(contest, test)

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 
-from pullback.cli.evaluate import AttackRows, Json, Minimum, Outputs, Report, RulesFile, read_rules
+from pullback.cli.evaluate import (
+    AttackRows,
+    Json,
+    Minimum,
+    Norm,
+    Outputs,
+    Report,
+    RulesFile,
+    read_rules,
+)
 from pullback.cli.inputs import (
     FORMATS,
     Classes,
@@ -34,8 +44,7 @@ from pullback.report import terminal
 
 if TYPE_CHECKING:
     from pullback.defense import Defense
-    from pullback.evaluation import Rules
-    from pullback.evaluation.contest import Attacked
+    from pullback.evaluation.contest import Contestant
     from pullback.evaluation.hardening import Comparison
     from pullback.files.labelled import Labelled
 
@@ -60,9 +69,21 @@ def harden(
     model_pixels: ModelPixels = None,
     model_missing: ModelMissing = None,
     epsilon: Annotated[
-        float | None, typer.Option(help="The L2 budget. By default it is chosen from the data.")
+        float | None,
+        typer.Option(help="The budget. By default the rules' max_change, or one from the data."),
     ] = None,
+    norm: Norm = None,
     scale: Scale = "auto",
+    false_positive_rate: Annotated[
+        float | None, typer.Option(help="For two classes: the share of negatives to call positive.")
+    ] = None,
+    class_weight: Annotated[
+        list[str] | None, typer.Option(help="'balanced', or CLASS=WEIGHT for each class to weigh.")
+    ] = None,
+    certifier: Annotated[
+        Literal["auto", "charts", "mixture"],
+        typer.Option(help="What gives the label and the proof."),
+    ] = "auto",
     purify: Annotated[bool, typer.Option(help="Show the model the pulled-back row.")] = True,
     false_alarm_rate: Annotated[
         float, typer.Option(help="The share of clean rows to flag for distance.")
@@ -91,6 +112,8 @@ def harden(
     outputs = Outputs(report, json_path, min_robust_accuracy)
     outputs.check(out, train, test, model, rules)
     refuse_ignored("no model is given", no_purify=model is None and not purify)
+    from pullback.core.scale import Scale as Scale_
+    from pullback.core.threat import Threat
     from pullback.defense import Defense
     from pullback.files.errors import about
     from pullback.files.labelled import Labelled
@@ -102,7 +125,11 @@ def harden(
     budget = "auto" if epsilon is None else epsilon
     units = None if scale == "none" else scale
     defense = Defense(None, None, budget, units, purify, false_alarm_rate, device, seed)
+    defense.set_params(rules=limits, norm=norm or 2, certifier=certifier)
+    defense.set_params(false_positive_rate=false_positive_rate, class_weight=_weights(class_weight))
     defense.check_parameters()
+    is_relative = epsilon is None and limits is not None and limits.max_change is not None
+    refuse_ignored("max_change without --epsilon has no norm", norm=is_relative and norm)
     choices = text or (), drop or (), keep or (), decimal, encoding, header, "train", size
     reader = Reader(target, *choices, raw_bytes=units is None, model=intake(estimator))
     reader.check_applies(train, test)
@@ -139,9 +166,10 @@ def harden(
             )
     if limits is not None:
         with about(f"{rules} on {test or train}"):
-            limits.limits(training.schema, training.schema.cells(test_rows.X))
+            plain = Scale_.fit(None, cells := training.schema.cells(test_rows.X), training.schema)
+            Threat(limits, 2, 1, plain).check(cells)
     with about(train):
-        comparison, contest = _fit(defense, rows, test_rows, limits, attack_rows, seed, is_seen)
+        comparison, contest = _fit(defense, rows, test_rows, attack_rows, seed, is_seen)
     outputs.write(contest, rows)
     if outputs.passes(contest):
         defense.save(out)
@@ -156,30 +184,41 @@ def demo(report: Report = None, seed: Seed = 0) -> None:
     outputs.check()
     from sklearn.datasets import load_digits
 
+    from pullback.core.rules import Rules
     from pullback.defense import Defense
-    from pullback.evaluation import Rules
     from pullback.files.labelled import Labelled
 
     X, y = load_digits(return_X_y=True)
     digits = Labelled(X / 16, y, ["Handwritten digits: 8 by 8 pixels, each from 0 to 1."])
     train, test = digits.split(_TEST_SHARE, seed)
-    defense = Defense(scale=None, random_state=seed)
-    comparison, contest = _fit(defense, train, test, Rules(bounds=(0, 1)), _ATTACK_ROWS, seed)
+    defense = Defense(scale=None, random_state=seed, rules=Rules(bounds=(0, 1)))
+    comparison, contest = _fit(defense, train, test, _ATTACK_ROWS, seed)
     outputs.write(contest, train)
     terminal.show(Console(), comparison)
     outputs.show(contest)
     Console().print("Next: pullback harden TRAIN.csv --target COLUMN --out defence.pullback")
 
 
+def _weights(given: list[str] | None) -> Any:
+    if not given or given == ["balanced"]:
+        return given and "balanced"
+    pairs = [pair.rpartition("=") for words in given for pair in re.split(r"(?<=\d),", words)]
+    try:
+        return {name: float(weight) for name, _, weight in pairs}
+    except ValueError:
+        raise ValueError(
+            f"--class-weight {given[0]} must be 'balanced', or CLASS=WEIGHT."
+        ) from None
+
+
 def _fit(
     defense: Defense,
     train: Labelled,
     test: Labelled,
-    rules: Rules | None,
     limit: int,
     seed: int,
     alone: bool = False,
-) -> tuple[Comparison, list[Attacked]]:
+) -> tuple[Comparison, list[Contestant]]:
     from pullback.evaluation.hardening import Comparison
 
     console = Console()
@@ -188,7 +227,7 @@ def _fit(
     with progress_bar("Fitting") as progress:
         start = time.perf_counter()
         defense.fit(train.X, train.y, progress=progress)
-    defense.reading_ = train.reading
+    defense.guard_ = replace(defense.guard_, reading=train.reading)
     for note in getattr(defense.guard_.classifier, "notes", ()):
         terminal.say(console, note)
     console.print(
@@ -196,6 +235,7 @@ def _fit(
         f"{len(defense.classes_):,} classes in {time.perf_counter() - start:.1f} s.",
         highlight=False,
     )
+    terminal.say(console, f"The certifier is the {defense.certifier_}.")
     with progress_bar("Attacking") as progress:
         comparison = Comparison.measure(defense, train, test, alone)
-        return comparison, comparison.attack(rules, limit, seed, progress)
+        return comparison, comparison.attack(limit, seed, progress)

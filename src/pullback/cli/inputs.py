@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 if TYPE_CHECKING:
-    from pullback.defense import Defense
+    from pullback.core.guard import Guard
     from pullback.files.intake import Intake
     from pullback.files.labelled import Labelled
     from pullback.files.reader import Reader
@@ -128,8 +128,8 @@ def intake(model: Any) -> Intake | None:
     return Intake(columns.names(model), columns.width(model), columns.categories(model))
 
 
-def following(reader: Reader, defense: Defense, target: str | None = None) -> Reader:
-    """Read later rows as those that `defense` was fitted to."""
-    from pullback.files.reading import Training
+def following(reader: Reader, guard: Guard, target: str | None = None) -> Reader:
+    """Read later rows as those that `guard` was fitted to."""
+    from pullback.core.reading import Training
 
-    return reader.following(Training.of(defense.guard_.codec, defense.reading_), target)
+    return reader.following(Training.of(guard.codec, guard.reading), target)

@@ -28,6 +28,7 @@ def predict(
     defense: Saved,
     rows: Annotated[Path, typer.Argument(help=f"Rows to label: {FORMATS}.")],
     out: Annotated[Path, typer.Option(help="Where to write the CSV.")],
+    score: Annotated[bool, typer.Option("--score", help="Also write each row's score.")] = False,
     model: ModelPath = None,
     trust: Trust = False,
     decimal: Decimal = None,
@@ -38,15 +39,24 @@ def predict(
 ) -> None:
     """Write the label, radius, flag and distance of each row."""
     check_output(out, defense, rows, model)
-    from pullback.defense import load
-    from pullback.deployment.scoring import score
+    from pullback.core.saved import load_alone
+    from pullback.deployment import scoring
     from pullback.files.reader import Reader
 
     reader = Reader(decimal=decimal, encoding=encoding, header=header)
     reader.check_applies(rows)
-    fitted = load(defense, ModelFile(model, trust).open(), device)
+    estimator = ModelFile(model, trust).open()
+    guard = load_alone(defense) if estimator is None and device is None else None
+    if guard is None:
+        from pullback.defense import load  # which imports torch and scikit-learn
+
+        guard = load(defense, estimator, device).guard_
+    if guard.certifier is None:
+        say(Console(stderr=True), "warning: this manifold proves nothing, so no row has a radius.")
     with progress_bar("Certifying", total=None, unit="rows") as progress:
-        notes = score(fitted, rows, out, following(reader, fitted), scheduler, progress)
+        notes = scoring.score(
+            guard, rows, out, following(reader, guard), scheduler, progress, score
+        )
     for note in notes:
         say(Console(stderr=True), note)
 

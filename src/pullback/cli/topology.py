@@ -47,12 +47,12 @@ def audit(
         check_output(plot, data, samples, defense, model)
     from pullback import topology
     from pullback.core.codec import Codec
+    from pullback.core.reading import Training
     from pullback.core.schema import Schema
     from pullback.defense import load
     from pullback.files.errors import about
     from pullback.files.labelled import Labelled
     from pullback.files.reader import Reader
-    from pullback.files.reading import Training
 
     console = Console()
     reader = Reader(target, decimal=decimal, encoding=encoding, header=header, part="train")
@@ -61,7 +61,7 @@ def audit(
         refuse_ignored("a defence has units of its own", scale=scale != "auto")
         fitted = load(defense, ModelFile(model, trust).open())
         with about(data):
-            rows = Labelled.read(data, following(reader, fitted, target))
+            rows = Labelled.read(data, following(reader, fitted.guard_, target))
             result = topology.audit(rows.X, rows.y, fitted)
     elif samples is not None:
         refuse_ignored("it applies only with --defense", model=model, trust=trust)

@@ -8,11 +8,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
-import safetensors.torch
-import torch
-from torch import Tensor
+import safetensors.numpy
 
+from pullback.core.arrays import Array, on_device
 from pullback.core.atomic import replacing
 
 FORMAT = "pullback-defense"
@@ -20,16 +20,17 @@ VERSION = 3
 
 
 def write(
-    path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Tensor]
+    path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Array]
 ) -> None:
     """Save atomically."""
+    tensors = {name: on_device(part, None) for name, part in tensors.items()}
     text = json.dumps(description, default=lambda number: number.item())  # NumPy's own scalars
     metadata = {"format": FORMAT, "version": str(VERSION), "description": text}
     metadata["sha256"] = _digest(text, tensors)
     write_tensors(path, tensors, metadata)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return the description and the tensors. Nothing in the file is executed."""
     tensors, metadata = read_tensors(path, "saved defence")
     if metadata.get("format") != FORMAT:
@@ -42,47 +43,60 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     text = metadata.get("description", "")
     if metadata.get("sha256") != _digest(text, tensors):
         raise ValueError(f"{path}: is damaged; its checksum does not match.")
-    return json.loads(text), tensors
+    return _current(json.loads(text), tensors), tensors
+
+
+def _current(description: dict[str, Any], tensors: dict[str, Array]) -> dict[str, Any]:
+    """Fill in what earlier versions lack. Nothing else needs to know of them."""
+    description.get("schema", {}).setdefault("originals", {})
+    if (about := description.get("estimator")) and "calling" not in about:
+        about["calling"] = {"scores": about.get("output")}
+    # A flow's budget is the first of its numbers.
+    budget = np.ravel(tensors.get("manifold.epsilon", tensors.get("manifold.numbers", 1.0)))[0]
+    threat = {"rules": {}, "norm": "2", "epsilon": float(budget), "is_relative": False}
+    unset = dict.fromkeys(["reading", "calibration", "false_positive_rate", "class_weight"])
+    return unset | {"threat": threat, "certifier": "auto"} | description
 
 
 def write_tensors(
-    path: str | os.PathLike[str], tensors: dict[str, Tensor], metadata: dict[str, str]
+    path: str | os.PathLike[str], tensors: dict[str, Array], metadata: dict[str, str]
 ) -> None:
-    """Save a safetensors file atomically, from tensors on any device and in any layout."""
-    tensors = {name: part.detach().cpu().contiguous().clone() for name, part in tensors.items()}
+    """Save a safetensors file atomically, from arrays of any kind, on any device."""
+    tensors = {name: np.array(on_device(part, None), order="C") for name, part in tensors.items()}
     with replacing(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata))
+        file.write(safetensors.numpy.save(tensors, metadata))
 
 
 def read_tensors(
     path: str | os.PathLike[str], kind: str
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+) -> tuple[dict[str, Array], dict[str, str]]:
     """Return what `write_tensors` saved. `kind` names the file in an error."""
     Path(path).open("rb").close()  # for the system's own error if it is absent or unreadable
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "np") as file:
             # Copies, so that the tensors do not change when the file does.
-            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+            tensors = {name: np.array(file.get_tensor(name)) for name in file.offset_keys()}
             return tensors, file.metadata() or {}
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, TypeError) as error:
         raise ValueError(f"{path}: is not a {kind}, or is cut short ({error}).") from None
 
 
-def section(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def section(tensors: dict[str, Array], prefix: str) -> dict[str, Array]:
     """Select the tensors named ``prefix.name``, by name."""
     start = f"{prefix}."
     return {name[len(start) :]: part for name, part in tensors.items() if name.startswith(start)}
 
 
-def prefixed(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def prefixed(tensors: dict[str, Array], prefix: str) -> dict[str, Array]:
     """Name tensors so that `section` finds them."""
     return {f"{prefix}.{name}": part for name, part in tensors.items()}
 
 
-def _digest(text: str, tensors: dict[str, Tensor]) -> str:
+def _digest(text: str, tensors: dict[str, Array]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, part in sorted(tensors.items()):
-        digest.update(f"{name} {part.dtype} {list(part.shape)}".encode())
-        if part.numel():
-            digest.update(part.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(
+            f"{name} torch.{part.dtype} {list(part.shape)}".encode()
+        )  # as torch spells it
+        digest.update(np.ravel(part).view(np.uint8).data)
     return digest.hexdigest()

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
-from pullback.core.schema import UNSEEN, Schema, as_rows, positions
+from pullback.core.arrays import Array, Constants, namespace, on_device
+from pullback.core.schema import UNSEEN, Schema, positions
 
 _HEAVY_TAIL = 5.0  # standard deviation over median departure: 1.5 if normal, 3.6 if log-normal
 _RARE_COST = 3.0  # units that a typical departure from a column's usual value may cost
 
 
 @dataclass(frozen=True, eq=False)
-class Scale:
+class Scale(Constants):
     """A monotone map from each column's own units to the units of distance.
 
     ``z = knee * asinh((x - centre) / knee) / unit``, or ``(x - centre) / unit`` where the knee
@@ -26,38 +24,41 @@ class Scale:
 
     Attributes
     ----------
-    centre, unit, knee : Tensor of shape (n_columns,)
+    centre, unit, knee : arrays of shape (n_columns,)
     schema : the columns that it was fitted to
 
     Examples
     --------
-    >>> scale = Scale(*torch.tensor([[10.0], [2.0], [0.0]]))
-    >>> scale.apply(torch.tensor([[14.0]])), np.asarray(scale)
-    (tensor([[2.]]), array([2.], dtype=float32))
+    >>> cells = np.array([[8.0], [12.0]])
+    >>> scale = Scale.fit("standard", cells, Schema.infer(cells))
+    >>> scale.apply(np.array([[14.0]])), np.asarray(scale)
+    (array([[2.]]), array([2.]))
     """
 
-    centre: Tensor
-    unit: Tensor
-    knee: Tensor
-    schema: Schema | None = None
+    centre: Array
+    unit: Array
+    knee: Array
+    schema: Schema
 
-    @property
-    def names(self) -> list[Any] | None:
-        """The columns' names, if they have any."""
-        return None if self.schema is None else self.schema.names
+    def __post_init__(self) -> None:
+        (warped,) = self.knee.nonzero()
+        # Where each column stands among all columns followed by the warped ones.
+        order = np.arange(len(self.knee))
+        order[warped] = len(order) + np.arange(len(warped))
+        self.__dict__.update(_warp=[warped, self.knee[warped], order] if len(warped) else None)
 
     @classmethod
-    def fit(cls, rule: Any, cells: Tensor, schema: Schema) -> Scale:
+    def fit(cls, rule: Any, cells: np.ndarray, schema: Schema) -> Scale:
         """Resolve `Defense`'s ``scale`` argument on training cells."""
         if isinstance(rule, Scale):
             order: Any = slice(None)
-            if rule.names is not None and schema.names is not None:
-                order = positions(schema.names, rule.names)
+            if rule.schema.names is not None and schema.names is not None:
+                order = positions(schema.names, rule.schema.names)
                 if UNSEEN in order:
                     raise ValueError(f"scale has no column {schema.names[order.index(UNSEEN)]!r}.")
-            centre, unit, knee = (part[order].to(cells.device) for part in rule.state().values())
+            centre, unit, knee = (part[order] for part in rule.state().values())
             return cls(centre, _check_units(unit, schema), knee, schema)
-        parts = cells.new_tensor([[0.0], [1.0], [0.0]]).repeat(1, schema.width)
+        parts = np.array([[0.0], [1.0], [0.0]]).repeat(schema.width, 1)
         if isinstance(rule, str):
             if rule not in ("auto", "standard"):
                 raise ValueError(
@@ -67,26 +68,26 @@ class Scale:
                 measure = _standard if rule == "standard" else _automatic
                 constant, rare = list[int](), list[int]()
                 for column in schema.numeric:
-                    values = cells[:, column].cpu().numpy()
+                    values = cells[:, column]
                     values = values[~np.isnan(values)]
                     if len(values):
-                        parts[:, column] = cells.new_tensor(measure(values))
+                        parts[:, column] = measure(values)
                         odd = min((values != values[0]).sum(), (values != values[-1]).sum())
                         (constant if odd == 0 else rare if odd == 1 else []).append(column)
                 if constant and len(rare) > 2:
                     # Where several columns vary in one row only, constant ones will in later rows.
-                    parts[1, constant] = parts[1, rare].median()
+                    parts[1, constant] = np.median(parts[1, rare])
         elif rule is not None:
-            parts[1] = _check_units(cells.new_tensor(_per_column(rule, schema)), schema)
+            parts[1] = _check_units(_per_column(rule, schema), schema)
             parts[1, list(schema.categories)] = 1
         return cls(parts[0], parts[1], parts[2], schema)
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Array]:
         """Return the tensors, by name."""
         return {"centre": self.centre, "unit": self.unit, "knee": self.knee}
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.unit.cpu().numpy(), dtype=dtype)
+        return np.array(self.unit, dtype=dtype)
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -94,43 +95,41 @@ class Scale:
     def __getitem__(self, index: Any) -> Any:
         return np.asarray(self)[index]
 
-    @cached_property
-    def warped(self) -> Tensor:
-        """The positions of the columns that go through the warp."""
-        return self.knee.nonzero()[:, 0]
-
-    def _bend(self, values: Tensor, function: Any, columns: Any) -> Tensor:
-        knee = self.knee[columns]
-        warped = self.warped if isinstance(columns, slice) else knee.nonzero()[:, 0]
-        if not len(warped):
+    def _bend(self, values: Array, function: Any) -> Array:
+        if (warp := self.__dict__["_warp"]) is None:
             return values
-        bent = knee[warped] * function(values[..., warped] / knee[warped])
-        return values.index_copy(-1, warped, bent)
+        xp, (warped, knee, order), last = namespace(values), warp, values.ndim - 1
+        bent = knee * function(xp.take(values, warped, axis=last) / knee)
+        return xp.take(xp.concat([values, bent], axis=last), order, axis=last)
 
-    def _columns(self, values: Any) -> tuple[Tensor, Any]:
-        """Read rows as cells, and tell whether they hold all columns or only the numeric ones."""
-        schema = self.schema
-        if schema is None or (isinstance(values, Tensor) and not schema.categories):
-            return values, slice(None)
-        is_numeric = np.shape(values)[-1:] == (len(schema.numeric),) and bool(schema.categories)
-        if is_numeric and isinstance(values, pd.DataFrame) and schema.names is not None:
-            values = values[[schema.names[column] for column in schema.numeric]]
-        if not isinstance(values, Tensor):
-            rows = as_rows(values)
-            values = torch.tensor(np.asarray(rows, float)) if is_numeric else schema.cells(rows)
-        return values.to(self.unit.device), schema.numeric if is_numeric else slice(None)
+    def _for(self, values: Any) -> tuple[Scale, Array]:
+        """Read rows, which may be the numeric columns alone, and return the scale for them."""
+        schema, scale = self.schema, self
+        values = np.asarray(values) if isinstance(values, list) else values
+        if schema.categories and values.shape[-1] == len(schema.numeric):
+            names = schema.names and [schema.names[column] for column in schema.numeric]
+            schema = Schema(schema.form, [len(schema.numeric)], names, [])
+            scale = Scale(
+                *(on_device(part, None)[self.schema.numeric] for part in self.state().values()),
+                schema,
+            )  # type: ignore[call-arg]
+        if isinstance(values, pd.DataFrame) or (
+            isinstance(values, np.ndarray) and values.dtype == object
+        ):
+            values = schema.cells(values)
+        return scale.like(values), values
 
-    def apply(self, cells: Any) -> Tensor:
+    def apply(self, cells: Any) -> Array:
         """Convert rows, or their numeric columns, from their own units to those of distance."""
-        cells, at = self._columns(cells)
-        return self._bend(cells - self.centre[at], torch.asinh, at) / self.unit[at]
+        own, cells = self._for(cells)
+        return own._bend(cells - own.centre, namespace(cells).asinh) / own.unit
 
-    def invert(self, scaled: Any) -> Tensor:
+    def invert(self, scaled: Any) -> Array:
         """Convert from the units of distance to the columns' own."""
-        scaled, at = self._columns(torch.as_tensor(scaled))
-        return self._bend(scaled * self.unit[at], torch.sinh, at) + self.centre[at]
+        own, scaled = self._for(scaled)
+        return own._bend(scaled * own.unit, namespace(scaled).sinh) + own.centre
 
-    def reach(self, cells: Tensor, distance: float) -> tuple[Tensor, Tensor]:
+    def reach(self, cells: Array, distance: float) -> tuple[Array, Array]:
         """Return the lowest and highest value of each cell, if it alone moves by `distance`."""
         scaled = self.apply(cells)
         return self.invert(scaled - distance), self.invert(scaled + distance)
@@ -142,11 +141,11 @@ def _per_column(rule: Any, schema: Schema) -> np.ndarray:
         if absent:
             raise ValueError(f"scale has no number for column {absent[0]!r}.")
         rule = [rule.get(name, 1.0) for name in schema.names]
-    units = np.array(rule.cpu() if isinstance(rule, Tensor) else rule, dtype=float)
+    units = np.array(on_device(rule, None), dtype=float)
     return np.full(schema.width, units) if units.ndim == 0 else units.ravel()
 
 
-def _check_units(unit: Tensor, schema: Schema) -> Tensor:
+def _check_units(unit: Array, schema: Schema) -> Array:
     if len(unit) != schema.width:
         raise ValueError(f"scale has {len(unit)} numbers, but X has {schema.width} columns.")
     for column in schema.numeric:

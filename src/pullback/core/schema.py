@@ -16,11 +16,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import torch
+from array_api_compat import is_torch_array
 from pandas.api import types
-from sklearn.utils import check_array, column_or_1d
-from torch import Tensor
 
+from pullback.core.arrays import Array, namespace, on_device
 from pullback.core.novelty import never_recurs
 
 UNSEEN = -1
@@ -28,35 +27,7 @@ MAX_COLUMNS = 50_000
 MAX_CATEGORIES = 2_000  # in one column
 _BLOCK_CELLS = 1 << 20
 
-Rows: TypeAlias = np.ndarray | pd.DataFrame | Tensor
-
-
-def as_rows(X: Any) -> Rows:
-    """Return `X` as a DataFrame, tensor or array with at least two axes, without a copy."""
-    if not isinstance(X, pd.DataFrame | Tensor | np.ndarray) and hasattr(X, "to_pandas"):
-        X = X.to_pandas()
-    if isinstance(X, pd.DataFrame):
-        if not X.columns.is_unique:
-            name = X.columns[X.columns.duplicated()][0]
-            raise ValueError(f"column {name!r} appears more than once.")
-        return X
-    if isinstance(X, Tensor) and X.ndim > 1:
-        return X
-    if type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind in "biuf":
-        return X  # check_array costs more than certifying one row
-    if isinstance(X, list) and np.asarray(X).dtype.kind == "U":
-        X = np.array(X, dtype=object)  # or the numbers beside the strings would turn into text
-    return check_array(X, dtype=None, allow_nd=True, ensure_all_finite=False)
-
-
-def as_labels(y: Any) -> np.ndarray:
-    """Return `y` as an array of one label a row."""
-    if y is None:
-        raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    labels: np.ndarray = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
-    if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
-        raise ValueError("y contains NaN, infinity or missing labels; drop those rows.")
-    return labels
+Rows: TypeAlias = Any  # a NumPy array, a DataFrame or a tensor
 
 
 def take(X: Rows, index: Any) -> Rows:
@@ -68,7 +39,7 @@ def concatenate(parts: Sequence[Any]) -> Rows:
     """Join blocks of rows that share a form."""
     if isinstance(parts[0], pd.DataFrame):
         return pd.concat(parts)
-    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+    return namespace(parts[0]).concat(list(parts))
 
 
 def loose(name: Any) -> str:
@@ -128,8 +99,8 @@ class Schema:
     --------
     >>> frame = pd.DataFrame({"size": [1.5, 2.0], "kind": ["tcp", "udp"]})
     >>> Schema.infer(frame).cells(pd.DataFrame({"kind": ["UDP", "icmp"], "size": [3, 4]}))
-    tensor([[ 3.,  1.],
-            [ 4., -1.]], dtype=torch.float64)
+    array([[ 3.,  1.],
+           [ 4., -1.]])
     """
 
     form: str
@@ -148,7 +119,7 @@ class Schema:
                 f"X has {width} feature(s) (shape={tuple(X.shape)}) while a minimum of 1 is "
                 f"required, and at most {MAX_COLUMNS:,} are supported."
             )
-        if isinstance(X, Tensor):
+        if is_torch_array(X):
             return cls("tensor", shape, None, [str(X.dtype).removeprefix("torch.")])
         if isinstance(X, pd.DataFrame):
             names = [_plain(name) for name in X.columns]
@@ -198,9 +169,9 @@ class Schema:
         """Return a column's name, or its position when it has none."""
         return column if self.names is None else self.names[column]
 
-    def blocks(self, X: Any, outputs: int = 0) -> Iterator[Rows]:
+    def blocks(self, rows: Rows, outputs: int = 0) -> Iterator[Rows]:
         """Cut rows so that their cells, one-hot vectors and `outputs` take bounded memory."""
-        rows, width = as_rows(X), self.width + sum(map(len, self.categories.values())) + outputs
+        width = self.width + sum(map(len, self.categories.values())) + outputs
         size = max(_BLOCK_CELLS // width, 256)
         return (take(rows, slice(i, i + size)) for i in range(0, max(len(rows), 1), size))
 
@@ -224,18 +195,18 @@ class Schema:
             raise ValueError(f"rows have shape {tuple(X.shape[1:])}, not {tuple(self.shape)}.")
         return list(range(width))
 
-    def cells(self, X: Rows) -> Tensor:
+    def cells(self, X: Rows) -> Array:
         """Read rows as cells, shaped (n_rows, width). A tensor keeps its device and graph."""
         columns = self.columns_in(X)
-        if not self.categories and isinstance(X, Tensor):
+        if not self.categories and is_torch_array(X):
             return X.flatten(1).double()
         if not self.categories and isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
-            return torch.from_numpy(X.reshape(len(X), self.width).astype(np.float64, order="C"))
+            return X.reshape(len(X), self.width).astype(np.float64, order="C")
         if not self.categories and isinstance(X, pd.DataFrame):
             chosen = X if columns == list(range(X.shape[1])) else X.iloc[:, columns]
             if all(isinstance(t, np.dtype) and t.kind in "biuf" for t in set(chosen.dtypes)):
-                return torch.from_numpy(np.array(chosen.to_numpy(np.float64), order="C"))
-        frame = pd.DataFrame(X.detach().cpu().numpy() if isinstance(X, Tensor) else X)
+                return np.array(chosen.to_numpy(np.float64), order="C")
+        frame = pd.DataFrame(on_device(X, None) if is_torch_array(X) else X)
         cells = np.empty((len(frame), self.width))
         for column, position in enumerate(columns):
             values = frame.iloc[:, position]
@@ -245,45 +216,62 @@ class Schema:
                 cells[:, column] = np.array([*known, np.nan])[codes]
             else:
                 cells[:, column] = _numbers(values, self.name(column))
-        return torch.from_numpy(cells)
+        return cells
 
-    def rows(self, cells: Tensor) -> Rows:
+    def rows(self, cells: Array) -> Rows:
         """Write cells in the form of the training rows, as a model fitted to those expects."""
         if self.form == "tensor":
-            return _cast_tensor(cells, getattr(torch, self.dtypes[0])).view(-1, *self.shape)
+            cells = cells if is_torch_array(cells) else on_device(cells, "cpu")
+            dtype = getattr(namespace(cells), self.dtypes[0])
+            return _cast_tensor(cells, dtype).reshape(-1, *self.shape)
         if self.form == "array":
             return self._array(cells, np.dtype(self.dtypes[0])).reshape(-1, *self.shape)
         assert self.names is not None
         return pd.DataFrame(dict(zip(self.names, self._series(cells, self.dtypes), strict=True)))
 
-    def rows_like(self, cells: Tensor, X: Rows, keep_categories: bool = False) -> Rows:
+    def rows_like(self, cells: Array, X: Rows, keep_categories: bool = False) -> Rows:
         """Write cells in the form of `X`: its type, index, column order and extra columns.
 
-        With `keep_categories`, those come from `X` too, so that unseen ones survive.
+        With `keep_categories`, unchanged ones come from `X`, so that unseen ones survive.
         """
         kept = list(self.categories) if keep_categories else []
-        if isinstance(X, Tensor):
-            return _cast_tensor(cells.to(X.device), X.dtype).view(X.shape)
+        same = np.ones((len(X), 0), bool)
+        if kept:
+            before, after = self.cells(X)[:, kept], on_device(cells, None)[:, kept]
+            same = (before == after) | np.isnan(before)
+        if is_torch_array(X):
+            return _cast_tensor(on_device(cells, X.device), X.dtype).reshape(X.shape)
         if isinstance(X, np.ndarray):
             array = self._array(cells, X.dtype)
             if kept:
                 array = array.copy()
-                array[:, kept] = X[:, kept]
+                array[:, kept] = np.where(same, X[:, kept], array[:, kept])
             return array.reshape(X.shape)
         columns = self.columns_in(X)
         series = dict(zip(columns, self._series(cells, X.dtypes.iloc[columns]), strict=True))
-        for column in kept:
-            del series[columns[column]]
+        for at, stays in zip((columns[column] for column in kept), same.T, strict=True):
+            new, own = series.pop(at), X.iloc[:, at].reset_index(drop=True)
+            if not stays.all():
+                mixed = own.astype(object).where(stays, new.astype(object))
+                is_coded = own.dtype == "category"
+                kind = (
+                    pd.CategoricalDtype(
+                        own.cat.categories.union(new.cat.categories, sort=False), own.cat.ordered
+                    )
+                    if is_coded
+                    else own.dtype
+                )
+                series[at] = mixed.astype(kind if is_coded or "str" in str(kind) else object)
         frame = pd.DataFrame({i: series.get(i, X.iloc[:, i].array) for i in range(X.shape[1])})
         return frame.set_axis(X.columns, axis=1).set_axis(X.index)
 
-    def _array(self, cells: Tensor, dtype: np.dtype) -> np.ndarray:
+    def _array(self, cells: Array, dtype: np.dtype) -> np.ndarray:
         if self.categories:
             return pd.DataFrame(dict(enumerate(self._series(cells, ["O"] * self.width)))).to_numpy()
-        return np.asarray(_cast(cells.detach().cpu().numpy(), dtype))
+        return np.asarray(_cast(on_device(cells, None), dtype))
 
-    def _series(self, cells: Tensor, dtypes: Any) -> Iterator[Any]:
-        columns = cells.detach().cpu().numpy().T
+    def _series(self, cells: Array, dtypes: Any) -> Iterator[Any]:
+        columns = on_device(cells, None).T
         for column, (values, dtype) in enumerate(zip(columns, dtypes, strict=True)):
             if column not in self.categories:
                 yield _cast(values, types.pandas_dtype(dtype))
@@ -378,6 +366,6 @@ def _cast(values: np.ndarray, dtype: Any) -> Any:
     return cast if plain is dtype else pd.array(cast, dtype=dtype)
 
 
-def _cast_tensor(cells: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast_tensor(cells: Array, dtype: Any) -> Array:
     cast = cells.to(dtype)
-    return cast if dtype.is_floating_point or torch.equal(cast.double(), cells) else cells
+    return cast if dtype.is_floating_point or cast.double().equal(cells) else cells

@@ -1,7 +1,7 @@
 """The scikit-learn estimator that guards a classifier."""
 
+from pullback.core.guard import Certificate
 from pullback.defense.estimator import Defense
-from pullback.defense.guard import Certificate
 
 load = Defense.load
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, Self
 
@@ -22,30 +21,36 @@ from sklearn.base import (
 )
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_consistent_length, check_scalar
+from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor, nn
 
+from pullback.core.arrays import on_device
 from pullback.core.codec import Codec
-from pullback.core.schema import Schema, as_labels, as_rows, concatenate
+from pullback.core.guard import Certificate, Guard
+from pullback.core.mixture import Mixture
+from pullback.core.parts import MAX_CLASSES
+from pullback.core.reading import Reading
+from pullback.core.rules import Rules
+from pullback.core.schema import UNSEEN, Schema, concatenate, positions
+from pullback.core.threat import Threat, as_norm
 from pullback.defense import storage
-from pullback.defense.guard import Certificate, Guard, GuardModule, calibrate
+from pullback.defense.fitting import Fit
+from pullback.defense.module import GuardModule
 from pullback.defense.witness import Witness
-from pullback.files.reading import Reading
-from pullback.manifolds import Atlas, Manifold, Task
-from pullback.manifolds.base import MAX_CLASSES, check_device, make_generator
-from pullback.manifolds.warps import RandomWarp
+from pullback.inputs import as_labels, as_rows
+from pullback.manifolds import Atlas, Manifold
+from pullback.manifolds.base import check_device, make_generator
 from pullback.models.classifier import Classifier
 from pullback.models.model import Model, needs_fitting
 from pullback.models.probe import ROWS, probe
-
-_FEW_ROWS = 2000  # below this, a row has a say in its own units
 
 
 class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Pull each row back to the data manifold, classify it, and prove a radius.
 
-    The certificate: no input within `radius` of the row gets another label. An estimator that
-    disagrees with that label raises the flag. With ``purify=False`` the label is the estimator's,
-    and none within `radius` gets another without being flagged.
+    The certificate: no input that the rules allow within `radius` gets another label. An estimator
+    that disagrees raises the flag. With ``purify=False`` the label is the estimator's, and no
+    input within `radius` gets another without being flagged.
 
     Parameters
     ----------
@@ -54,8 +59,8 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         of a module or callable are in the order of the sorted labels, unless it is a `Model`.
     manifold : Manifold, default=Atlas()
     epsilon : float or "auto"
-        The L2 budget to harden for, in the units of `scale`. "auto" starts at half the median
-        distance to another class, and is halved while out of reach or costly to a class's recall.
+        The budget to harden for, in the `norm` and the units of `scale`. "auto" is 1 under rules
+        with a `max_change`, and else as large as costs little accuracy on held-out rows.
     scale : "auto", "standard", None, a number per column, or another defence's `scale_`
         The units of distance. "auto" leaves images as given and standardises a table, with care
         for binary, rarely non-zero and heavy-tailed columns. None takes X as given.
@@ -68,16 +73,25 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
     random_state : int or RandomState, optional
     augment : "auto", None, or a function of a batch of rows and a torch generator
         Makes variants of numeric rows for the fit. "auto" gives images small random warps.
+    rules : Rules, optional
+        What the attacker may do. By default, change every numeric cell of every row.
+    norm : 2, 1, 0 (a count of columns) or "inf"
+    false_positive_rate : float, optional
+        For two classes, the share of fresh negative rows to call positive. The positive class is
+        the attacked one, or else the last. By default, a row gets the likelier class.
+    class_weight : None, "balanced", or a mapping from class to weight
+    certifier : "auto", "charts" or "mixture"
+        "auto" chooses by the threat and, where both could serve, on held-out rows.
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
     epsilon_ : float
     scale_ : Scale
+    certifier_ : "charts", "mixture", or None where nothing is proved
     threshold_ : float
         Rows further than this from the manifold are flagged.
     manifold_, estimator_ : the fitted parts
-    reading_ : how the command read the training file; None for rows from Python
 
     Examples
     --------
@@ -100,6 +114,11 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         device: str | torch.device | None = None,
         random_state: Any = None,
         augment: Any = "auto",
+        rules: Rules | None = None,
+        norm: float | str = 2,
+        false_positive_rate: float | None = None,
+        class_weight: Any = None,
+        certifier: str = "auto",
     ) -> None:
         self.estimator = estimator
         self.manifold = manifold
@@ -110,6 +129,11 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         self.device = device
         self.random_state = random_state
         self.augment = augment
+        self.rules = rules
+        self.norm = norm
+        self.false_positive_rate = false_positive_rate
+        self.class_weight = class_weight
+        self.certifier = certifier
 
     def fit(self, X: Any, y: Any, progress: Callable[[float], None] | None = None) -> Self:
         """Fit the units, the manifold and the flag's threshold.
@@ -125,37 +149,54 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         check_consistent_length(X, y)
         schema, classes = Schema.infer(X), _classes(y)
         schema.check_learnable(X)
+        device = check_device(self.device or (X.device if isinstance(X, Tensor) else "cpu"))
+        cells, rules = on_device(schema.cells(X), None), self.rules or Rules()
+        manifold = Atlas() if self.manifold is None else clone(self.manifold)
+        scale = None if manifold.keeps_units else self.scale
+        codec = Codec.fit(schema, cells, scale)
+        is_relative = epsilon is None and rules.max_change is not None
+        threat = Threat(rules, as_norm(self.norm), epsilon or 1.0, codec.scale, is_relative)
         with torch.inference_mode(False), torch.no_grad():
-            cells = schema.cells(X).detach()
-            cells = cells if self.device is None else cells.to(self.device)
-            manifold = Atlas() if self.manifold is None else clone(self.manifold)
-            scale = None if manifold.keeps_units else self.scale
-            codec = Codec.fit(schema, cells, scale)
-            generator = make_generator(self.random_state, cells.device)
             classifier, keeps_gaps, witness, model = None, False, None, self.estimator
             if model is not None:
                 if needs_fitting(model):
                     model = clone(model).fit(X.cpu().numpy() if isinstance(X, Tensor) else X, y)
-                classifier, keeps_gaps = _probe(model, codec, cells, classes, y)
+                classifier, keeps_gaps = _probe(model, codec, on_device(cells, device), classes, y)
                 classes = classifier.classes
-            vectors, movable, _ = codec.encode(cells)
-            task = Task(
-                epsilon,
-                movable,
-                generator,
-                progress or Task.progress,
-                _augmenter(self.augment, codec),
-                codec.pixel_box(),
-                partial(codec.stretch, cells, scale) if len(cells) < _FEW_ROWS else None,
-            )
-            manifold.fit(vectors, pd.Index(classes).get_indexer(pd.Index(y)), task)
+            if self.false_positive_rate is not None and len(classes) != 2:
+                raise ValueError(f"false_positive_rate needs two classes, not {len(classes)}.")
+            codes = pd.Index(classes).get_indexer(pd.Index(y))
+            fitted = Fit(
+                manifold,
+                codec,
+                cells,
+                torch.tensor(codes, device=device),
+                threat,
+                is_relative or epsilon is not None,
+                rules.attacked_among(classes.tolist()),
+                _weights(self.class_weight, classes, codes),
+                self.false_positive_rate,
+                scale,
+                self.augment,
+                make_generator(self.random_state, device),
+                progress or (lambda done: None),
+            ).run(self.certifier, self.false_alarm_rate)
             if classifier is not None:
                 witness = Witness.draw(classifier, manifold, codec, cells)
-        # Rows that lie exactly on the manifold must not be flagged for their rounding error.
-        floor = 1e-6 * float(vectors.std(0).norm())
-        threshold = max(calibrate(manifold.held_out_distance_, self.false_alarm_rate), floor)
-        parts = len(classes), threshold, bool(self.purify), keeps_gaps, witness
-        return self._adopt(Guard(codec, manifold, classifier, *parts), classes, model)
+        guard = Guard(
+            codec,
+            fitted.threat,
+            classes,
+            manifold.parts()[0],
+            fitted.certifier,
+            fitted.threshold,
+            fitted.calibration,
+            classifier=classifier,
+            purify=bool(self.purify),
+            keeps_gaps=keeps_gaps,
+            device=storage.home(device, classifier, fitted.certifier),
+        )
+        return self._adopt(guard, manifold, model, witness)
 
     def check_parameters(self) -> float | None:
         """Refuse bad settings, and return epsilon, or None where it is automatic."""
@@ -172,20 +213,42 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
                 raise ValueError(f"this {kind} has no classes, so the defence needs an estimator.")
             if self.manifold.keeps_units and self.scale is not None and str(self.scale) != "auto":
                 raise ValueError(f"a {kind} keeps its own units, so scale must be 'auto' or None.")
+        self._check_threat()
         if isinstance(self.epsilon, str) and self.epsilon == "auto":
             return None
         if not (isinstance(self.epsilon, Real) and 0 < float(self.epsilon) < np.inf):
             raise ValueError(f"epsilon={self.epsilon!r} must be 'auto' or a positive number.")
         return float(self.epsilon)
 
-    def _adopt(
-        self, guard: Guard, classes: np.ndarray, model: Any, reading: Reading | None = None
-    ) -> Self:
-        self.guard_, self.classes_, self.threshold_ = guard, classes, guard.threshold
-        self.manifold_, self.epsilon_ = guard.manifold, guard.manifold.epsilon_
-        self.manifold_.codec_ = guard.codec
-        self.estimator_, self.reading_ = model.model if isinstance(model, Model) else model, reading
+    def _check_threat(self) -> None:
+        if not isinstance(self.rules, Rules | None):
+            raise TypeError(f"rules={self.rules!r} must be pb.Rules(...), or pb.Rules.read(path).")
+        if as_norm(self.norm) == 0 and isinstance(self.epsilon, Real) and float(self.epsilon) % 1:
+            raise ValueError(
+                f"epsilon={self.epsilon!r} must be a whole number of columns in norm 0."
+            )
+        if self.certifier not in ("auto", "charts", "mixture"):
+            raise ValueError(f"certifier={self.certifier!r} must be 'auto', 'charts' or 'mixture'.")
+        rate = self.false_positive_rate
+        if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < 1):
+            raise ValueError(f"false_positive_rate={rate!r} must be between 0 and 1.")
+        asks = rate is not None or self.class_weight is not None
+        if (asks or self.certifier != "auto") and not isinstance(self.manifold, Atlas | None):
+            raise ValueError("false_positive_rate, class_weight and certifier need an Atlas.")
+        if asks and self.estimator is not None and not self.purify:
+            raise ValueError(
+                "with purify=False the estimator gives the label, so set false_positive_rate "
+                "and class_weight on it."
+            )
+
+    def _adopt(self, guard: Guard, manifold: Manifold, model: Any, witness: Witness | None) -> Self:
+        self.guard_, self.classes_, self.threshold_ = guard, guard.classes, guard.threshold
+        self.manifold_, self.epsilon_, self._witness = manifold, guard.threat.epsilon, witness
+        manifold.to_vectors_ = guard.codec.vectors
+        self.estimator_ = model.model if isinstance(model, Model) else model
         self.scale_, self.n_features_in_ = guard.codec.scale, guard.codec.schema.width
+        kind = "mixture" if isinstance(guard.certifier, Mixture) else "charts"
+        self.certifier_ = None if guard.certifier is None else kind
         names = guard.codec.schema.names
         self.__dict__.pop("feature_names_in_", None)
         if names is not None and all(isinstance(name, str) for name in names):
@@ -198,24 +261,27 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
             raise NotFittedError("This Defense is not fitted yet; call fit first.")
         return self.guard_
 
-    @torch.no_grad()
-    def _judge(self, X: Any, prove: bool = False) -> Certificate:
-        verdicts = [self.guard_.judge(cells, prove) for cells, _ in self._guard.codec.blocks(X)]
-        joined = map(torch.cat, zip(*verdicts, strict=True)) if verdicts[1:] else verdicts[0]
-        label, *rest = (part.cpu().numpy() for part in joined)
-        return Certificate(self.classes_[label], *rest)
+    @property
+    def reading_(self) -> Reading | None:
+        """How the command read the training file; None for rows from Python."""
+        return self.guard_.reading
 
+    @torch.no_grad()
+    def _judge(self, X: Any) -> Certificate:
+        return self._guard.certify(as_rows(X), None)
+
+    @torch.no_grad()
     def certify(self, X: Any) -> Certificate:
         """Return each row's label, radius, distance and flags, from one pass.
 
-        The radius covers changes to numeric cells, in the units of `scale_`. It is 0 where the
-        estimator and the manifold disagree, and where the row is unreadable.
+        The radius is a distance in the norm and the units of `scale_`, or with `max_change` and
+        no epsilon a multiple of those limits. It is 0 where the estimator disagrees, and where the
+        row is unreadable.
         """
-        manifold = self._guard.manifold
-        if not manifold.certifies:
-            message = f"{type(manifold).__name__} cannot prove a radius, so every radius is NaN."
-            warnings.warn(message, stacklevel=2)
-        return self._judge(X, prove=manifold.certifies)
+        if self._guard.certifier is None:
+            name = type(self.manifold_).__name__
+            warnings.warn(f"{name} cannot prove a radius, so every radius is NaN.", stacklevel=3)
+        return self.guard_.certify(as_rows(X), self.guard_.threat)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's proved label; the estimator's, without `purify` or a proof."""
@@ -227,20 +293,20 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
 
     @torch.no_grad()
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Return probabilities shaped (n_rows, n_classes), in the order of `classes_`."""
-        guard, X, done = self._guard, as_rows(X), 0
-        shares = np.empty((len(X), guard.n_classes))  # joining blocks would hold them all twice
-        for cells, _ in guard.codec.blocks(X, guard.n_classes):
-            shares[done : done + len(cells)] = guard.logits(cells).softmax(1).cpu().numpy()
-            done += len(cells)
-        return shares
+        """Return probabilities shaped (n_rows, n_classes). The largest is the label's."""
+        return self._guard.scores(as_rows(X), calibrated=True)
+
+    @torch.no_grad()
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return each class's score, or for two classes one that is positive for the second."""
+        return self._guard.decision(as_rows(X))
 
     @torch.no_grad()
     def transform(self, X: Any) -> Any:
         """Return the rows pulled back and snapped to legal values, in X's own form and units."""
-        codec, pull_back = self._guard.codec, self._guard.pull_back
+        guard, write = self._guard, self._guard.codec.schema.rows_like
         return concatenate(
-            [codec.schema.rows_like(pull_back(cells), rows) for cells, rows in codec.blocks(X)]
+            [write(guard.pull_back(cells), rows) for cells, rows in guard.blocks(as_rows(X))]
         )
 
     def as_module(self) -> nn.Module:
@@ -253,7 +319,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         An estimator that cannot be stored safely is named in a warning, and left out.
         """
         parameters = self.get_params(deep=False)
-        storage.save(path, storage.Saved(self._guard, self.classes_, parameters, self.reading_))
+        storage.save(path, storage.Saved(self._guard, self.manifold_, self._witness, parameters))
 
     @classmethod
     def load(
@@ -266,11 +332,11 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
 
         Pass `estimator` where the file could not store it, or to replace the stored one.
         """
-        guard, classes, parameters, reading = storage.load(
+        guard, manifold, witness, parameters = storage.load(
             path, estimator, check_device(device or "cpu")
         )
         defense = cls(**parameters, device=device)
-        return defense._adopt(guard, classes, parameters["estimator"], reading)
+        return defense._adopt(guard, manifold, parameters["estimator"], witness)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, but never those of an estimator that is already fitted."""
@@ -314,27 +380,29 @@ def _classes(y: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _augmenter(augment: Any, codec: Codec) -> Callable[[Tensor, torch.Generator], Tensor] | None:
-    """Turn an augmentation of rows in their own shape and units into one of vectors."""
-    is_plain = not codec.schema.categories and not codec.gaps.any()
-    if isinstance(augment, str) and augment == "auto":
-        augment = RandomWarp() if is_plain and RandomWarp.suits(codec.schema.shape) else None
-    if augment is None:
+def _weights(given: Any, classes: np.ndarray, y: np.ndarray) -> np.ndarray | None:
+    if given is None:
         return None
-    if not (callable(augment) and is_plain):
-        raise ValueError(f"augment={augment!r} must be a function, and X all numbers with no gaps.")
-
-    def on_vectors(vectors: Tensor, generator: torch.Generator) -> Tensor:
-        rows = codec.scale.invert(vectors).to(vectors).view(-1, *codec.schema.shape)
-        return codec.scale.apply(augment(rows, generator).flatten(1)).to(vectors)
-
-    return on_vectors
+    present, weights = np.unique(y), np.ones(len(classes))
+    if isinstance(given, Mapping):
+        found = positions(list(given), classes.tolist())
+        if UNSEEN in found:
+            raise ValueError(
+                f"class_weight names {list(given)[found.index(UNSEEN)]!r}, which is no class."
+            )
+        weights[found] = list(given.values())
+    else:
+        weights[present] = compute_class_weight(given, classes=present, y=y)
+    if not (np.isfinite(weights) & (weights > 0)).all():
+        raise ValueError(f"class_weight={given!r} must hold positive numbers.")
+    return weights
 
 
 def _probe(
     model: Any, codec: Codec, cells: Tensor, classes: np.ndarray, y: np.ndarray
 ) -> tuple[Classifier, bool]:
     """Wrap `model`, and find out whether it reads the missing cells of the training rows."""
+    codec = codec.like(cells)
     classifier = probe(model, codec.schema, cells.where(~cells.isnan(), codec.usual), classes, y)
     if not codec.gaps.any():
         return classifier, False

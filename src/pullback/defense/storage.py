@@ -1,22 +1,23 @@
-"""What a saved defence holds. ``docs/files.md`` describes the format."""
+"""Save and load a defence with its manifold and model. ``docs/files.md`` has the format."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from pullback.core import archive
-from pullback.core.codec import Codec
-from pullback.core.schema import Schema
-from pullback.defense.guard import Guard
+from pullback.core import archive, saved
+from pullback.core.archive import prefixed, section
+from pullback.core.arrays import on_device
+from pullback.core.guard import Guard
+from pullback.core.rules import Rules
 from pullback.defense.witness import Witness
-from pullback.files.reading import Reading
 from pullback.manifolds import Atlas, Curves, Flow, Manifold
 from pullback.models import stored
 from pullback.models.classifier import Classifier
@@ -24,7 +25,17 @@ from pullback.models.model import Model
 from pullback.models.probe import probe
 
 _MANIFOLDS: dict[str, type[Manifold]] = {kind.__name__: kind for kind in (Atlas, Curves, Flow)}
-_PARAMETERS = "epsilon", "scale", "purify", "false_alarm_rate", "random_state", "augment"
+_PARAMETERS = (
+    "epsilon",
+    "scale",
+    "purify",
+    "false_alarm_rate",
+    "random_state",
+    "augment",
+    "false_positive_rate",
+    "class_weight",
+    "certifier",
+)
 _CALLING = "classes", "output", "scores", "layout", "factor", "missing"
 _MOST_CHANGED = 1 / 3  # of a witness's labels; with two classes, random weights change half
 
@@ -33,42 +44,44 @@ class Saved(NamedTuple):
     """A fitted defence, with the `parameters` that would fit it again."""
 
     guard: Guard
-    classes: np.ndarray
+    manifold: Manifold
+    witness: Witness | None
     parameters: dict[str, Any]
-    reading: Reading | None
 
 
-def save(path: str | os.PathLike[str], saved: Saved) -> None:
+def home(device: torch.device, classifier: Any, certifier: Any) -> torch.device | None:
+    """Return the device that a guard computes on, or None where it can do without torch."""
+    return None if device.type == "cpu" and classifier is None and certifier else device
+
+
+def save(path: str | os.PathLike[str], defense: Saved) -> None:
     """Write atomically, and warn of a model that is left out, or that gives rows away."""
-    guard, classes, parameters, reading = saved
-    kind = type(guard.manifold)
+    guard, manifold, witness, parameters = defense
+    kind = type(manifold)
     if _MANIFOLDS.get(kind.__name__) is not kind:
         raise TypeError(f"a defence on a {kind.__name__} cannot be saved without pickle.")
-    tensors = archive.prefixed(guard.codec.state(), "columns")
-    tensors |= archive.prefixed(guard.manifold.state(), "manifold")
+    description, tensors = saved.describe(guard)
+    tensors |= prefixed(manifold.state(), "manifold")
     epsilon, scale, seed = (parameters[name] for name in ("epsilon", "scale", "random_state"))
-    description: dict[str, Any] = {
-        "schema": asdict(guard.codec.schema),
-        "reading": reading and asdict(reading),
-        "classes": {"values": classes.tolist(), "dtype": classes.dtype.str},
-        "manifold": {"kind": kind.__name__, "parameters": guard.manifold.get_params()},
-        "threshold": guard.threshold,
-        "purify": guard.purify,
-        "keeps_gaps": guard.keeps_gaps,
+    weights, rate = parameters["class_weight"], parameters["false_positive_rate"]
+    description |= {
+        "manifold": {"kind": kind.__name__, "parameters": manifold.get_params()},
         "epsilon": epsilon if isinstance(epsilon, str) else float(epsilon),
         "scale": scale if scale is None or isinstance(scale, str) else "given",
         "false_alarm_rate": float(parameters["false_alarm_rate"]),
         "random_state": int(seed) if isinstance(seed, Integral) else None,
         "augment": "auto" if isinstance(parameters["augment"], str) else None,
+        "false_positive_rate": rate and float(rate),
+        "class_weight": list(weights.items()) if isinstance(weights, Mapping) else weights,
+        "certifier": parameters["certifier"],
         "estimator": None,
     }
     if guard.classifier is not None:
-        description["estimator"], parts = _dump(path, guard.classifier, guard.witness)
+        description["estimator"], parts = _dump(path, guard.classifier, witness)
         for name, data in parts.items():
-            key = f"estimator.{name}" if name else "estimator"
-            tensors[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    if guard.witness is not None:
-        tensors |= archive.prefixed(guard.witness._asdict(), "witness")
+            tensors[f"estimator.{name}" if name else "estimator"] = np.frombuffer(data, np.uint8)
+    if witness is not None:
+        tensors |= prefixed(witness._asdict(), "witness")
     archive.write(path, description, tensors)
 
 
@@ -96,42 +109,51 @@ def _dump(
     return about | {"name": name, "calling": {n: getattr(calling, n) for n in _CALLING}}, parts
 
 
-def load(path: str | os.PathLike[str], estimator: Any, device: str | torch.device) -> Saved:
+def load(path: str | os.PathLike[str], estimator: Any, device: torch.device) -> Saved:
     """Return what `save` was given. `estimator` takes the place of the stored one."""
     description, tensors = archive.read(path)
     parts = {
-        name.partition(".")[2]: tensors.pop(name).numpy().tobytes()
+        name.partition(".")[2]: tensors.pop(name).tobytes()
         for name in list(tensors)
         if name.partition(".")[0] == "estimator"
     }
-    with torch.inference_mode(False):
-        tensors = {name: part.to(device, copy=True) for name, part in tensors.items()}
-        try:
-            codec, manifold, classes = _parts(description, tensors)
-            parameters = {name: description[name] for name in _PARAMETERS}
-            threshold, keeps_gaps = float(description["threshold"]), bool(description["keeps_gaps"])
-            reading = description.get("reading") and Reading(**description["reading"])
-            about, seen = description["estimator"], archive.section(tensors, "witness")
-            witness = Witness(**seen) if seen else None
-            if about and "calling" not in about:  # before version 3
-                about["calling"] = {"scores": about["output"]}
-        except (ValueError, KeyError, TypeError, IndexError, RuntimeError) as error:
-            raise ValueError(f"{path}: is not a sound defence ({error}).") from error
-    classifier = None
+
+    def placed(name: str) -> dict[str, torch.Tensor]:
+        return {key: on_device(part, device) for key, part in section(tensors, name).items()}
+
+    with torch.inference_mode(False), saved.checking(path):
+        kind, about = description["manifold"], description["estimator"]
+        manifold = _MANIFOLDS[kind["kind"]](**kind["parameters"]).load_state(placed("manifold"))
+        projector, certifier = manifold.parts()
+        place = home(device, about or estimator, certifier)
+        guard = saved.rebuild(description, tensors, projector, certifier, place)
+        witness = Witness(**seen) if (seen := placed("witness")) else None
+        parameters = {name: description[name] for name in _PARAMETERS}
+    codec, threat = guard.codec, guard.threat
     if about or estimator is not None:
         try:
             model = _model(about or {}, parts, estimator)
-            usual = torch.stack([codec.low, codec.usual, codec.high])
-            classifier = probe(model, codec.schema, witness.cells if witness else usual, classes)
-            _check(classifier, witness, classes)
+            usual = on_device(np.stack([codec.low, codec.usual, codec.high]), device)
+            classifier = probe(
+                model, codec.schema, witness.cells if witness else usual, guard.classes
+            )
+            _check(classifier, witness, guard.classes)
         except (ValueError, KeyError) as error:
             raise ValueError(f"{path}: {error}") from error
-        estimator = model.model if estimator is None else estimator
-    if parameters["scale"] == "given":
-        parameters["scale"] = codec.scale
-    parameters |= {"estimator": estimator, "manifold": type(manifold)(**manifold.get_params())}
-    settings = len(classes), threshold, bool(parameters["purify"]), keeps_gaps, witness
-    return Saved(Guard(codec, manifold, classifier, *settings), classes, parameters, reading)
+        guard, estimator = (
+            replace(guard, classifier=classifier),
+            model.model if estimator is None else estimator,
+        )
+    scale, weights = parameters["scale"], parameters["class_weight"]
+    parameters |= {
+        "estimator": estimator,
+        "manifold": type(manifold)(**manifold.get_params()),
+        "scale": codec.scale if scale == "given" else scale,
+        "class_weight": dict(weights) if isinstance(weights, list) else weights,
+        "rules": None if threat.rules.as_json() == Rules().as_json() else threat.rules,
+        "norm": "inf" if threat.norm > 2 else int(threat.norm),
+    }
+    return Saved(guard, manifold, witness, parameters)
 
 
 def _model(about: dict[str, Any], parts: dict[str, bytes], given: Any) -> Model:
@@ -174,20 +196,3 @@ def estimator_name(path: str | os.PathLike[str]) -> str | None:
     """Name the estimator of a saved defence, whether the file holds it or not."""
     about = archive.read(path)[0].get("estimator")
     return str(about["name"]) if about else None
-
-
-def _parts(
-    description: dict[str, Any], tensors: dict[str, torch.Tensor]
-) -> tuple[Codec, Manifold, np.ndarray]:
-    layout = description["schema"]
-    for name in "categories", "originals":  # JSON's keys are text
-        layout[name] = {int(column): value for column, value in layout.get(name, {}).items()}
-    codec = Codec.from_state(Schema(**layout), archive.section(tensors, "columns"))
-    kind, parameters = description["manifold"]["kind"], description["manifold"]["parameters"]
-    manifold = _MANIFOLDS[kind](**parameters).load_state(archive.section(tensors, "manifold"))
-    values, dtype = description["classes"]["values"], np.dtype(description["classes"]["dtype"])
-    classes = np.array(values, dtype=str if dtype.kind == "U" else dtype)
-    if manifold.n_classes_ > len(classes):
-        raise ValueError("the manifold has classes without names")
-    manifold.project(codec.encode(codec.usual[None]).vectors)  # raises unless the widths agree
-    return codec, manifold, classes

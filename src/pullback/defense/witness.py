@@ -26,13 +26,13 @@ class Witness(NamedTuple):
 
     @classmethod
     def draw(
-        cls, classifier: Classifier, manifold: Manifold, codec: Codec, training: Tensor
+        cls, classifier: Classifier, manifold: Manifold, codec: Codec, training: np.ndarray
     ) -> Witness | None:
         """Choose samples of the manifold that are plain cases, which a refitted model keeps."""
         points, classes = manifold.sample(_DRAWN, torch.Generator(manifold.device).manual_seed(0))
         cells = codec.decode(points)
         labels, usable = classifier.labels(cells)
-        ours, theirs = (row_keys(part.cpu().numpy()) for part in (cells, training))
+        ours, theirs = row_keys(cells.cpu().numpy()), row_keys(training)
         usable &= torch.from_numpy(~np.isin(ours, theirs)).to(usable.device)
         if manifold.has_classes and (usable & (labels == classes)).sum() >= _KEPT / 4:
             usable &= labels == classes

@@ -2,6 +2,5 @@
 
 from pullback.evaluation.evaluating import evaluate
 from pullback.evaluation.result import Evaluation
-from pullback.evaluation.rules import Rules
 
-__all__ = ["Evaluation", "Rules", "evaluate"]
+__all__ = ["Evaluation", "evaluate"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,13 @@ from pullback.defense import Defense
 from pullback.evaluation.evaluating import as_classifier, evaluate
 from pullback.evaluation.result import Evaluation
 from pullback.evaluation.scorecard import Scorecard
-from pullback.evaluation.threat import enclosing_radius
 from pullback.files.labelled import Labelled
 
 _BUDGETS = 0.5, 0.25, 1.5  # of epsilon, for the curve, in the order that they are attacked
 
 
 @dataclass(frozen=True, eq=False)
-class Attacked:
+class Contestant:
     """A named model's result on some rows, and the means to attack it at another budget."""
 
     name: str
@@ -40,7 +39,7 @@ class Attacked:
         seed: int,
         progress: Callable[[float], None],
         **options: Any,
-    ) -> Attacked:
+    ) -> Contestant:
         """Attack at most `limit` rows, chosen by `seed`. `options` go to `evaluate`."""
         if not isinstance(model, Defense):  # the chosen rows may lack a class
             model = as_classifier(model, rows.X, rows.y)
@@ -67,25 +66,27 @@ class Attacked:
             robust[share] = robust[min(larger)].copy() if larger else np.zeros_like(most)
             if len(rows := np.flatnonzero(most & ~robust[share])):
                 X, y = take(self.rows.X, rows), self.rows.y[rows]
-                robust[share][rows] = self._evaluate(X, y, epsilon=share * result.epsilon).robust
+                threat = replace(result.threat, epsilon=share * result.epsilon)
+                robust[share][rows] = self._evaluate(X, y, threat=threat).robust
         budgets = [share * result.epsilon for share in sorted(robust)]
         shares = [float(robust[share].mean()) for share in sorted(robust)]
         if self.defense is None or result.certified is None:
             return budgets, shares, None
         truth = self.rows.spelled_as(self.defense.classes_.tolist()).y
-        card = Scorecard(self.defense.certify(self.rows.X), truth)
-        radii = (enclosing_radius(budget, result.norm, result.schema) for budget in budgets)
-        return budgets, shares, [float(card.certified(radius).mean()) for radius in radii]
+        card = Scorecard(
+            self.defense.guard_.certify(self.rows.X, result.threat), truth, result.attacked
+        )
+        return budgets, shares, [float(card.certified(budget).mean()) for budget in budgets]
 
 
-def headline(contest: list[Attacked]) -> tuple[str, list[str], list[list[str]]]:
+def headline(contest: list[Contestant]) -> tuple[str, list[str], list[list[str]]]:
     """Return the title, header and rows of the table of results."""
 
     def share(value: float | None) -> str:
         return "none" if value is None else f"{value:.1%}"
 
     first = contest[0].result
-    title = f"Under attack: {first.n_rows:,} rows, L{first.norm:g} budget {first.epsilon:.3g}"
+    title = f"Under attack: {first.n_rows:,} rows, {first.budget} {first.epsilon:.3g}"
     figures: dict[str, Callable[[Evaluation], str]] = {
         "Clean": lambda r: share(r.clean_accuracy),
         "Robust, at most": lambda r: share(r.robust_accuracy),
@@ -101,7 +102,7 @@ def headline(contest: list[Attacked]) -> tuple[str, list[str], list[list[str]]]:
     return title, ["", *(entry.name for entry in contest)], rows
 
 
-def verdicts(contest: list[Attacked]) -> list[str]:
+def verdicts(contest: list[Contestant]) -> list[str]:
     """Say whether the last model holds up better than the first, and pass on any warning."""
     lines = [f"{entry.name}: {sign}" for entry in contest for sign in entry.result.masked_gradients]
     if len(contest) == 2:

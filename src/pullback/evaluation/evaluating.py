@@ -15,15 +15,18 @@ from sklearn.utils import check_consistent_length
 from torch import Tensor
 
 from pullback.cluster import in_order
+from pullback.core.arrays import on_device
+from pullback.core.rules import Rules
 from pullback.core.scale import Scale
-from pullback.core.schema import Rows, Schema, as_labels, as_rows, positions, take
+from pullback.core.schema import Rows, Schema, positions, take
+from pullback.core.threat import Threat, as_norm
 from pullback.defense import Defense
+from pullback.evaluation.attacks.moves import Moves
+from pullback.evaluation.attacks.victims import BareVictim, GuardedVictim, Victim
 from pullback.evaluation.group import Group, attack_group, named
 from pullback.evaluation.result import Evaluation
-from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
-from pullback.evaluation.threat import Threat, enclosing_radius
-from pullback.evaluation.victims import BareVictim, GuardedVictim, Victim
+from pullback.inputs import as_labels, as_rows
 from pullback.manifolds.base import make_generator
 from pullback.models.classifier import Classifier
 from pullback.models.model import Model, needs_fitting
@@ -37,28 +40,30 @@ def evaluate(
     X: Any,
     y: Any,
     epsilon: float | None = None,
-    norm: float | str = 2,
+    norm: float | str | None = None,
     scale: Any = None,
     rules: Rules | None = None,
     random_state: Any = None,
     effort: float = 1.0,
     progress: Callable[[float], None] | None = None,
     scheduler: Any = None,
+    threat: Threat | None = None,
 ) -> Evaluation:
     """Attack `model` on labelled rows, and recheck every input that is returned.
 
     Parameters
     ----------
     model : a `Defense`, a fitted classifier or pipeline, a torch module, or a function
-    epsilon : the budget; by default a defence's own
-    norm : 2 or inf
+    epsilon : the budget; by default a defence's own, or 1 under rules with a `max_change`
+    norm : 2, 1, 0 or inf; by default a defence's own, and else 2
     scale : the units of the budget: a number per column, or a defence's `scale_`
         By default a defence's own, and for a bare model the units of X.
-    rules : what the attacker may do to a record
+    rules : what the attacker may do to a record; by default a defence's own
     effort : multiplies the steps of every search
     progress : called from time to time with the share of the work that is done
     scheduler : the address of a Dask scheduler, or a client, whose workers attack groups of rows
         The result is the same as without it.
+    threat : in place of `epsilon`, `norm`, `scale` and `rules`, such as another result's
 
     Examples
     --------
@@ -68,7 +73,7 @@ def evaluate(
     [1.0, 0.0]
     """
     started = time.perf_counter()
-    X, y, order = as_rows(X), as_labels(y), _norm(norm)
+    X, y = as_rows(X), as_labels(y)
     check_consistent_length(X, y)
     if not len(y):
         raise ValueError("X has no rows to attack.")
@@ -79,41 +84,30 @@ def evaluate(
             f"scale={scale!r} would be fitted to the test rows; pass defense.scale_ or numbers."
         )
     defense = model if isinstance(model, Defense) else None
-    epsilon = defense.epsilon_ if defense is not None and epsilon is None else epsilon
-    if not (isinstance(epsilon, Real) and 0 <= float(epsilon) < math.inf):
-        raise ValueError(
-            f"epsilon={epsilon!r} must be a number, 0 or more; a bare model has no default."
-        )
-
     with torch.inference_mode(False), torch.no_grad():
         victim: Victim
         if defense is not None:
+            guard = defense.guard_
             victim, classes, schema = (
-                GuardedVictim(defense.guard_),
-                defense.classes_,
-                defense.guard_.codec.schema,
+                GuardedVictim(guard, defense.manifold_),
+                guard.classes,
+                guard.codec.schema,
             )
-            cells = schema.cells(X).to(defense.scale_.unit.device)
+            device = guard.device or "cpu"
         else:
             classifier = as_classifier(model, X, y)
-            schema, cells = classifier.schema, classifier.schema.cells(X).detach()
-            victim, classes = BareVictim(classifier), classifier.classes
-        own_units = defense is not None and (scale is None or scale is defense.scale_)
-        units = (
-            defense.scale_ if defense is not None and own_units else Scale.fit(scale, cells, schema)
-        )
-        threat = Threat(
-            X, schema, units, float(epsilon), order, rules or Rules(), _clipped(defense)
-        )
-        truth = torch.tensor(positions(y.tolist(), classes.tolist()), device=cells.device)
+            victim, classes, schema = BareVictim(classifier), classifier.classes, classifier.schema
+            device = X.device if isinstance(X, Tensor) else "cpu"
+        threat = threat or _threat(defense, schema, epsilon, norm, scale, rules)
+        truth = torch.tensor(positions(y.tolist(), classes.tolist()), device=device)
         if (truth < 0).all():
             raise ValueError(f"no label in y, such as {y[0]!r}, is one of the model's classes.")
-        seed = make_generator(random_state).initial_seed()
-
-        certified = None
-        if defense is not None and own_units and defense.manifold_.certifies:
-            needed = enclosing_radius(threat.epsilon, order, schema)
-            certified = Scorecard(defense.certify(X), named(truth, classes)).certified(needed)
+        attacked = threat.rules.attacked_among(classes.tolist())[on_device(truth, None)]
+        moves = Moves(threat, X, attacked, device, _clipped(defense))
+        seed, certified = make_generator(random_state).initial_seed(), None
+        if defense is not None and threat.scale is defense.scale_ and defense.certifier_:
+            card = Scorecard(defense.guard_.certify(X, threat), named(truth, classes), attacked)
+            certified = card.certified(threat.epsilon)
 
     # Every nth row, so that each group has all classes even if the rows are sorted by them.
     count = math.ceil(len(y) / GROUP_ROWS)
@@ -125,7 +119,7 @@ def evaluate(
 
     tasks = (
         Group(
-            threat.of(rows),
+            moves.of(rows),
             truth[rows],
             None if certified is None else certified[rows],
             seed + int(rows[0]),
@@ -147,19 +141,46 @@ def evaluate(
     return result
 
 
-def _clipped(defense: Defense | None) -> Tensor | None:
-    """Return the cells that a defence clips to, unless its estimator sees the row before that."""
-    if defense is None or defense.manifold_.box_ is None:
+def _threat(
+    defense: Defense | None,
+    schema: Schema,
+    epsilon: Any,
+    norm: Any,
+    scale: Any,
+    rules: Rules | None,
+) -> Threat:
+    """Fill in what the caller left open, from a defence's own threat if there is one."""
+    own = None if defense is None else defense.guard_.threat
+    if own is not None and all(part is None for part in (epsilon, norm, scale, rules)):
+        return own
+    brings_rules = own is not None and (rules is None or rules is own.rules)
+    rules = rules or (own.rules if own else Rules())
+    is_relative = (
+        own.is_relative
+        if own and brings_rules
+        else epsilon is None and rules.max_change is not None
+    )
+    if epsilon is None and (is_relative or (own and not own.is_relative)):
+        epsilon = 1.0 if is_relative or own is None else own.epsilon
+    if not (isinstance(epsilon, Real) and 0 <= float(epsilon) < math.inf):
+        raise ValueError(
+            f"epsilon={epsilon!r} must be a number, 0 or more; a bare model has no default."
+        )
+    if own is not None and (scale is None or scale is own.scale):
+        units = own.scale
+    else:
+        units = Scale.fit(scale, np.zeros((0, schema.width)), schema)
+    order = as_norm((own.norm if own else 2) if norm is None else norm)
+    return Threat(rules, order, float(epsilon), units, is_relative)
+
+
+def _clipped(defense: Defense | None) -> np.ndarray | None:
+    """Return the cells that charts clip to, unless an estimator sees the row before that."""
+    if defense is None or defense.certifier_ != "charts" or not defense.guard_.answers_alone:
         return None
-    sees_raw = defense.estimator_ is not None and not defense.guard_.purify
-    return None if sees_raw else defense.scale_.invert(defense.manifold_.box_)
-
-
-def _norm(norm: float | str) -> float:
-    orders = {"2": 2.0, "2.0": 2.0, "l2": 2.0, "inf": math.inf, "linf": math.inf}
-    if str(norm).lower() not in orders:
-        raise ValueError(f"norm={norm!r} must be 2 or inf.")
-    return orders[str(norm).lower()]
+    box = defense.guard_.codec.pixel_box()
+    is_clipped = box is not None and defense.guard_.certifier.frame.box is not None  # type: ignore[union-attr]
+    return defense.scale_.invert(box) if is_clipped else None
 
 
 def as_classifier(model: Any, X: Rows, y: np.ndarray) -> Classifier:
@@ -174,4 +195,7 @@ def as_classifier(model: Any, X: Rows, y: np.ndarray) -> Classifier:
     elif len(classes) == 1 and classes[0] in (-1, 0, 1):
         classes = np.array([min(int(classes[0]), 0), 1])
     some = np.random.default_rng(0).permutation(len(y))[:ROWS]
-    return probe(calling, schema, schema.cells(take(X, some)), classes, y[some])
+    cells = schema.cells(take(X, some))
+    return probe(
+        calling, schema, on_device(cells, getattr(cells, "device", "cpu")), classes, y[some]
+    )

@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.evaluation import suite
+from pullback.core.arrays import on_device
+from pullback.evaluation.attacks import suite
+from pullback.evaluation.attacks.moves import Moves
+from pullback.evaluation.attacks.search import Search
+from pullback.evaluation.attacks.victims import GuardedVictim, Victim
 from pullback.evaluation.result import Evaluation
-from pullback.evaluation.search import Search
-from pullback.evaluation.threat import Threat
-from pullback.evaluation.victims import GuardedVictim, Victim
 
 
 class Group(NamedTuple):
     """Rows with their budget, their class indices, any proof for each, and their search's seed."""
 
-    threat: Threat
+    moves: Moves
     truth: Tensor
     certified: np.ndarray | None
     seed: int
@@ -32,12 +33,12 @@ def attack_group(
     progress: Callable[[float], None] = lambda done: None,
 ) -> Evaluation:
     """Run the suite on a victim and its classes."""
-    (victim, classes), (threat, truth, certified, seed) = model, group
+    (victim, classes), (moves, truth, certified, seed) = model, group
     with torch.inference_mode(False), torch.no_grad():
         generator = torch.Generator(truth.device).manual_seed(seed % 2**64)
-        search, signs = Search(victim, threat, truth, generator, effort), []
+        search, signs = Search(victim, moves, truth, generator, effort), []
         proved = truth.new_tensor(np.zeros(len(truth)) if certified is None else certified).bool()
-        if threat.epsilon > 0 and threat.movable.any():
+        if moves.epsilon > 0 and (moves.movable | moves.switching).any():
             signs = suite.attack(search, proved, progress)
         return _conclude(search, classes, certified, signs)
 
@@ -49,35 +50,37 @@ def _conclude(
     signs: list[str],
 ) -> Evaluation:
     """Recheck the rows as the user will get them: budget, rules, and a fresh verdict."""
-    threat, everyone = search.threat, search.everyone
-    cells = threat.schema.cells(threat.as_rows(everyone, search.worst)).to(threat.cells.device)
-    moved = threat.allows(everyone, cells) & (threat.change(everyone, cells) != 0).any(1)
-    clean_label, was_flagged = search.verdicts(threat.cells)
+    moves, everyone = search.moves, search.everyone
+    cells = on_device(moves.schema.cells(moves.as_rows(everyone, search.worst)), moves.cells.device)
+    moved = moves.allows(everyone, cells) & (moves.change(everyone, cells) != 0).any(1)
+    clean_label, was_flagged = search.verdicts(moves.cells)
     # One draw decides each row of a random model, so that more attempts cannot add up its errors.
     label, flagged = clean_label.clone(), was_flagged.clone()
     if moved.any():
         label[moved], flagged[moved] = search.verdicts(cells[moved])
     right, wrong = clean_label == search.truth, label != search.truth
-    cells = cells.where((moved & wrong)[:, None], threat.cells)
+    cells = cells.where((moved & wrong)[:, None], moves.cells)
     marks = right, was_flagged, wrong, wrong & ~flagged
     was_right, flags, fooled, broken = (part.cpu().numpy() for part in marks)
     return Evaluation(
-        epsilon=threat.epsilon,
-        norm=threat.norm,
+        epsilon=moves.epsilon,
+        norm=moves.norm,
+        threat=moves.threat,
+        attacked=moves.attacked,
         right=was_right,
         robust=(was_right | (search.draws > 1)) & ~flags & ~broken,
         broken=broken,
         wrong=fooled,
         flagged=flags if isinstance(search.victim, GuardedVictim) else None,
         certified=certified,
-        adversarial=threat.as_rows(everyone, cells),
-        change=threat.change(everyone, cells).cpu().numpy(),
+        adversarial=moves.as_rows(everyone, cells),
+        change=moves.change(everyone, cells).cpu().numpy(),
         label=named(label, classes),
         found_by=np.where(fooled, search.found_by, ""),
         queries=search.queries,
         seconds=0.0,
         masked_gradients=signs,
-        schema=threat.schema,
+        schema=moves.schema,
     )
 
 

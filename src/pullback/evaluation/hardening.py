@@ -14,11 +14,11 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from pullback.core.arrays import on_device
 from pullback.core.schema import take
 from pullback.defense import Defense
-from pullback.evaluation.contest import Attacked
+from pullback.evaluation.contest import Contestant
 from pullback.evaluation.network import Network
-from pullback.evaluation.rules import Rules
 from pullback.evaluation.scorecard import Scorecard
 from pullback.files.labelled import Labelled
 from pullback.manifolds.base import make_generator
@@ -59,9 +59,10 @@ class Comparison:
             defense = copy.copy(defense)
             defense.guard_, defense.estimator_ = replace(defense.guard_, classifier=None), None
         test = test.spelled_as(defense.classes_.tolist())
-        scorecard = Scorecard(defense.certify(test.X), test.y)
         guard = defense.guard_
-        cells = guard.codec.schema.cells(test.X).to(guard.codec.low.device)
+        attacked = guard.classes[guard.threat.rules.attacked_among(guard.classes.tolist())]
+        scorecard = Scorecard(defense.certify(test.X), test.y, pd.Index(test.y).isin(attacked))
+        cells = on_device(guard.codec.schema.cells(test.X), guard.device or "cpu")
         if guard.classifier is None:
             bare = _reference(defense, train)
         else:
@@ -93,13 +94,11 @@ class Comparison:
             return "Bare model"
         return "Plain network" if isinstance(self.bare.model, Network) else "Boosted trees"
 
-    def attack(
-        self, rules: Rules | None, limit: int, seed: int, progress: Callable[[float], None]
-    ) -> list[Attacked]:
-        """Attack the bare model and the defence on the same rows, in the defence's units."""
-        options = {"epsilon": self.defense.epsilon_, "scale": self.defense.scale_, "rules": rules}
+    def attack(self, limit: int, seed: int, progress: Callable[[float], None]) -> list[Contestant]:
+        """Attack the bare model and the defence on the same rows, under the defence's threat."""
+        options = {"threat": self.defense.guard_.threat}
         return [
-            Attacked.run(
+            Contestant.run(
                 self.bare_name,
                 self.bare,
                 self.bare_rows,
@@ -108,7 +107,7 @@ class Comparison:
                 lambda done: progress(done / 2),
                 **options,
             ),
-            Attacked.run(
+            Contestant.run(
                 self.name,
                 self.defense,
                 self.test,
@@ -125,20 +124,19 @@ def _reference(defense: Defense, train: Labelled) -> Classifier:
     rows = np.random.default_rng(0).permutation(len(train.y))[:_REFERENCE_ROWS]
     X, y, schema = take(train.X, rows), train.y[rows], codec.schema
     is_large = len(schema.shape) > 1 or schema.width * len(classes) > _MOST_FOR_TREES
-    if is_large and not (schema.categories or codec.gaps.any() or len(codec.scale.warped)):
-        x = schema.cells(X).to(codec.low.device)
+    if is_large and codec.is_plain and not codec.scale.knee.any():
+        x = on_device(schema.cells(X), defense.guard_.device or "cpu")
         # One spread for all, in the defence's units: a nearly constant pixel must not loom large.
-        spread = codec.scale.unit * codec.scale.apply(x).var(0).mean().sqrt().clamp(min=1e-12)
+        spread = codec.scale.like(x).unit * codec.scale.apply(x).var(0).mean().sqrt().clamp(
+            min=1e-12
+        )
         labels = torch.tensor(np.searchsorted(classes, y), device=x.device)
         network = Network(x, spread, labels, len(classes), 1500, 0.003, make_generator(0, x.device))
         return Classifier(Model(network, scores="logits"), schema, classes)
-
-    def vectors(X: Any) -> np.ndarray:
-        return codec.vectors(X).cpu().numpy()
 
     # Without the penalty, a class of a few rows can make boosting diverge.
     trees = HistGradientBoostingClassifier(
         l2_regularization=1.0, early_stopping=False, random_state=0
     )
-    model = make_pipeline(FunctionTransformer(vectors), trees).fit(X, y)
+    model = make_pipeline(FunctionTransformer(codec.vectors), trees).fit(X, y)
     return Classifier(Model(model, scores="probabilities"), schema, classes)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from pullback.core.schema import Schema, concatenate, take
+from pullback.core.threat import Threat
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,6 +19,7 @@ class Evaluation:
 
     Attributes
     ----------
+    attacked : the attacker holds the row
     right, flagged : as the row stands; `flagged` is None for a bare model
     broken : the row, or an input within the budget, is wrong and not flagged
     wrong : the row, or an input within the budget, is wrong, flagged or not
@@ -32,6 +34,8 @@ class Evaluation:
 
     epsilon: float
     norm: float
+    threat: Threat
+    attacked: np.ndarray
     right: np.ndarray
     robust: np.ndarray
     broken: np.ndarray
@@ -101,6 +105,11 @@ class Evaluation:
         """The 95% Wilson interval of `robust_accuracy`, for the luck of the rows alone."""
         low, high = binomtest(int(self.robust.sum()), self.n_rows).proportion_ci(method="wilson")
         return float(low), float(high)
+
+    @property
+    def budget(self) -> str:
+        """What `epsilon` is."""
+        return "multiple of the limits" if self.threat.is_relative else f"L{self.norm:g} budget"
 
     def summary(self) -> dict[str, Any]:
         """Return every figure that is not per row, ready for JSON."""

@@ -11,10 +11,14 @@ from pullback.defense import Certificate
 
 @dataclass(frozen=True, eq=False)
 class Scorecard:
-    """A defence's certificate for test rows, beside their true labels `y`."""
+    """A defence's certificate for test rows, beside their true labels `y`.
+
+    `attacked` marks the rows that the attacker holds. The others are scored as they stand.
+    """
 
     certificate: Certificate
     y: np.ndarray
+    attacked: np.ndarray | bool = True
 
     @property
     def right(self) -> np.ndarray:
@@ -23,7 +27,8 @@ class Scorecard:
 
     def certified(self, epsilon: float) -> np.ndarray:
         """Mark the rows that are right, not flagged, and have a radius of at least `epsilon`."""
-        return self.right & ~self.certificate.flagged & (self.certificate.radius >= epsilon)
+        holds = (self.certificate.radius >= epsilon) | np.logical_not(self.attacked)
+        return self.right & ~self.certificate.flagged & holds
 
     def flag_rates(self) -> dict[str, float]:
         """Return the share of rows flagged for each cause, and for any."""

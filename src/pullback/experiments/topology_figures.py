@@ -13,9 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.svm import SVC
 
-from pullback.experiments.topology import AWARE, DEFAULT, IGNORANT, LEVEL, SPECK, Study
+from pullback.experiments.study import AWARE, DEFAULT, IGNORANT, LEVEL, SPECK, Study
 from pullback.manifolds import Flow
 from pullback.manifolds.base import make_generator
+from pullback.manifolds.flow.paper import search_path
 from pullback.report.plots import panels, save, scatter_classes
 from pullback.topology import grid, region_betti, superlevel_set
 
@@ -91,7 +92,7 @@ def _search_paths(study: Study, seed: int) -> Figure:
     component = torch.zeros(len(moved), dtype=torch.long)
     start = flow.network_.draw_latent(component, make_generator(seed))
     paths = torch.stack(
-        [flow.decode(z, component) for z in flow.paper_search(moved, start, component)]
+        [flow.decode(z, component) for z in search_path(flow, moved, start, component)]
     )
     along = study.curves.project(paths.flatten(0, 1))
     stray = along.distance.view(paths.shape[:2])

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pullback.core.reading import Reading, Training
 from pullback.core.schema import MAX_COLUMNS
 from pullback.files import folders, parquet
 from pullback.files.npz import open_npz
 from pullback.files.pictures import ImageFiles
-from pullback.files.reading import Reading, Training
 
 _BLOCK_CELLS = 1 << 21
 

@@ -11,11 +11,11 @@ import pandas as pd
 import pyarrow as pa
 
 from pullback.core.novelty import has_id_name
+from pullback.core.reading import Training
 from pullback.core.schema import loose
 from pullback.files import numbers, words
 from pullback.files.decimal import find_decimal
 from pullback.files.grid import Grid
-from pullback.files.reading import Training
 
 
 class Kind(Enum):

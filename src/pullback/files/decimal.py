@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pullback.core.reading import Reading
 from pullback.files import numbers
 from pullback.files.numbers import OTHER_MARK
-from pullback.files.reading import Reading
 
 _FEW = 12  # different values
 

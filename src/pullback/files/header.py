@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pullback.core.reading import Training
 from pullback.core.schema import loose
 from pullback.files.grid import Line
 from pullback.files.numbers import is_gap, is_number
-from pullback.files.reading import Training
 from pullback.files.words import unquoted
 
 _SAMPLE_CELLS = 20_000

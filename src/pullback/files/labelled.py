@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from pullback.core.codec import Codec
+from pullback.core.reading import Reading, Training
 from pullback.core.repeats import hold_out, repeat_groups, row_keys
-from pullback.core.schema import UNSEEN, Rows, Schema, as_labels, positions, take
+from pullback.core.schema import UNSEEN, Rows, Schema, positions, take
 from pullback.files import arrays, unused
 from pullback.files.reader import Reader
-from pullback.files.reading import Reading, Training
 from pullback.files.words import unquoted
+from pullback.inputs import as_labels
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Labelled:
         """Hold out a `share` of each class for testing, with the repeats of each row together."""
         order, codes = np.random.default_rng(seed).permutation(len(self.y)), pd.factorize(self.y)[0]
         quota = (np.bincount(codes) * share).astype(int)
-        held = hold_out(repeat_groups(_cells(self.X, Schema.infer(self.X))), codes, order, quota)
+        held = hold_out(repeat_groups(Schema.infer(self.X).cells(self.X)), codes, order, quota)
         if not held.any():
             raise ValueError("has too few different rows in a class to hold any out; pass --test.")
         train, test = (Labelled(take(self.X, part), self.y[part]) for part in (~held, held))
@@ -85,12 +86,8 @@ class Labelled:
 
     def count_among(self, other: Labelled, schema: Schema) -> int:
         """Count the rows that also stand in `other`."""
-        ours, theirs = (row_keys(_cells(rows.X, schema)) for rows in (self, other))
+        ours, theirs = (row_keys(schema.cells(rows.X)) for rows in (self, other))
         return int(np.isin(ours, theirs).sum())
-
-
-def _cells(X: Rows, schema: Schema) -> np.ndarray:
-    return schema.cells(X).numpy()
 
 
 def _labels(column: pd.Series, is_training: bool) -> np.ndarray:

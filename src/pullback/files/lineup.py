@@ -8,9 +8,9 @@ from itertools import combinations
 import numpy as np
 import pyarrow as pa
 
+from pullback.core.reading import Training
 from pullback.core.schema import UNSEEN, positions
 from pullback.files import numbers
-from pullback.files.reading import Training
 
 _MOST_LAYOUTS = 200
 

@@ -27,7 +27,7 @@ def is_parquet(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     """Some row `groups` of one file, and the `constants` that its folders' names hold."""
 
     path: str
@@ -101,7 +101,7 @@ def files_of(path: Path, part: str, labelled: bool) -> tuple[list[Path], list[st
     return files, [note] if len(files) < len(places) else []
 
 
-def pieces(path: Path, files: list[Path]) -> list[Piece]:
+def pieces(path: Path, files: list[Path]) -> list[Shard]:
     """Cut the `files` of `path` into pieces, in the order of their names and numbers."""
     dataset = pyarrow.dataset.dataset(
         [str(file.absolute()) for file in files],
@@ -118,10 +118,10 @@ def pieces(path: Path, files: list[Path]) -> list[Piece]:
             groups.append(group)
             n_rows += metadata.row_group(group).num_rows
             if n_rows * metadata.num_columns >= _BLOCK_CELLS:
-                found.append(Piece(file.path, groups, n_rows, keys))
+                found.append(Shard(file.path, groups, n_rows, keys))
                 groups, n_rows = [], 0
         if n_rows or not metadata.num_rows:
-            found.append(Piece(file.path, groups, n_rows, keys))
+            found.append(Shard(file.path, groups, n_rows, keys))
     # A writer leaves empty files for empty partitions, and their columns may have no types.
     return [piece for piece in found if piece.n_rows] or found[:1]
 

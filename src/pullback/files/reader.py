@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from pullback.core.reading import Reading, Training
 from pullback.core.schema import MAX_COLUMNS, UNSEEN, Rows, loose, positions
 from pullback.files import arrays, numbers, parquet, typed
 from pullback.files.cells import Cells, Kind
@@ -17,7 +18,6 @@ from pullback.files.grid import SAMPLE_LINES, Grid, without_empty_end
 from pullback.files.header import Header, find_header
 from pullback.files.intake import Intake, spelled_for_model
 from pullback.files.lineup import line_up
-from pullback.files.reading import Reading, Training
 from pullback.files.text import Delimited, is_json_lines, read_lines
 from pullback.files.workbook import Sheet
 

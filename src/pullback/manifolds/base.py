@@ -13,32 +13,18 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from torch import Tensor
 
-from pullback.core.codec import Codec
+from pullback.core.parts import Certifier, Projection, Projector
 from pullback.core.repeats import hold_out, repeat_groups
 
-MAX_CLASSES = 2000
 _HELD_OUT_SHARE = 0.2
 _MAX_HELD_OUT = 5000
 
 
-class Projection(NamedTuple):
-    """Where rows land on a manifold.
+class Attacker(NamedTuple):
+    """A mask of the `attacked` classes, and 1 or -1 where a coordinate moves only `one_way`."""
 
-    Attributes
-    ----------
-    points : Tensor of shape (n_rows, d)
-    distance : Tensor of shape (n_rows,)
-    label : Tensor of shape (n_rows,), or None from a manifold without classes
-    radius : Tensor of shape (n_rows,), or None unless asked for and provable
-        No input nearer to the row than this gets another label.
-    converged : bool Tensor of shape (n_rows,), or None where the projection is exact
-    """
-
-    points: Tensor
-    distance: Tensor
-    label: Tensor | None = None
-    radius: Tensor | None = None
-    converged: Tensor | None = None
+    attacked: Tensor | None = None
+    one_way: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +41,11 @@ class Task:
     box : the least and greatest value of each coordinate, shaped (2, d), if there are any
     stretch : from a mask of rows, to how much longer each coordinate would be in units that were
         fitted without them
+    attacker : how the threat differs from an L2 ball around every row
+    weights : of each class
+    decided : the label of each row, where another certifier gives them
+    held_out : a mask of the rows to set aside; by default a fifth of each class
+    stays_out : they are not learnt from even at the end
     """
 
     epsilon: float | None = None
@@ -63,7 +54,12 @@ class Task:
     progress: Callable[[float], None] = lambda done: None
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
     box: Tensor | None = None
-    stretch: Callable[[Tensor], Tensor] | None = None
+    stretch: Callable[[np.ndarray], np.ndarray] | None = None
+    attacker: Attacker = field(default_factory=Attacker)
+    weights: Tensor | None = None
+    decided: Tensor | None = None
+    held_out: Tensor | None = None
+    stays_out: bool = False
 
 
 class Manifold(BaseEstimator, ABC):
@@ -75,20 +71,17 @@ class Manifold(BaseEstimator, ABC):
         The budget that was given or chosen.
     held_out_distance_ : Tensor
         The distances of training rows that were set aside, taken before any fitting to them.
-    box_ : Tensor of shape (2, d), or None
-        Rows are clipped to this before they are projected or classified.
-    codec_ : Codec or None
-        In a defence, the map from the user's rows to this manifold's vectors.
+    to_vectors_ : function
+        Set by a defence, for others to put the user's rows in this manifold's units.
     """
 
     certifies: ClassVar[bool] = False
     keeps_units: ClassVar[bool] = False  # it is supplied in the data's units, so none are fitted
     device = torch.device("cpu")
-    box_: Tensor | None = None
-    codec_: Codec | None = None
     epsilon_: float
     n_classes_: int
     held_out_distance_: Tensor
+    to_vectors_: Callable[[Any], np.ndarray]
 
     @property
     def has_classes(self) -> bool:
@@ -105,7 +98,8 @@ class Manifold(BaseEstimator, ABC):
             y = torch.as_tensor(y, device=x.device).to(torch.long, copy=True)
             task = task or Task(generator=make_generator(random_state, x.device))
             self.n_classes_, self.device = int(y.max()) + 1, x.device
-            self._fit(x, y, _hold_out(x, y, task.generator), task)
+            held_out = set_aside(x, y, task.generator) if task.held_out is None else task.held_out
+            self._fit(x, y, held_out, task)
         return self
 
     @abstractmethod
@@ -116,9 +110,13 @@ class Manifold(BaseEstimator, ABC):
     def project(self, x: Tensor) -> Projection:
         """Pull rows back onto the manifold."""
 
-    def certify(self, x: Tensor, movable: Tensor | None = None) -> Projection:
-        """Project, and prove a radius for changes to the `movable` coordinates."""
-        raise NotImplementedError(f"{type(self).__name__} cannot prove a radius.")
+    def land(self, x: Tensor, label: Tensor | None) -> Projection:
+        """Serve as a defence's projector. A search finds the label itself."""
+        return self.project(x)
+
+    def parts(self) -> tuple[Projector, Certifier | None]:
+        """Return what a defence answers with."""
+        return self, None
 
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
@@ -133,7 +131,7 @@ class Manifold(BaseEstimator, ABC):
         """Draw `n` points of the manifold, and return them with their classes."""
 
     @abstractmethod
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Any]:
         """Return the tensors that `load_state` needs."""
 
     @abstractmethod
@@ -182,7 +180,7 @@ def starting_epsilon(
     return float(nearest.median()) / 2 if len(nearest) else 1.0
 
 
-def _hold_out(x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+def set_aside(x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
     """Mark a random share of each class, never all of one, and a row's copies together."""
     order = torch.randperm(len(y), generator=generator, device=y.device)
     # Classes share the cap in proportion, so that the rows set aside represent the whole.

@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from pullback.core.arrays import blocks
 from pullback.manifolds.base import Manifold, Projection, Task, make_generator, starting_epsilon
-from pullback.manifolds.charts import blocks
 
 Curve = Callable[[Tensor], Tensor]  # from float64 parameters in [0, 1] to points shaped (n, d)
 _NODES = 1000

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pullback.core.arrays import blocks
 from pullback.manifolds.base import Manifold, Projection
-from pullback.manifolds.charts import blocks
 from pullback.topology.clouds import subsample
 
 

@@ -13,11 +13,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from pullback import topology
+from pullback.core.arrays import on_device
 from pullback.core.atomic import replacing
 from pullback.core.channels import channel_axis
 from pullback.core.schema import Schema, take
 from pullback.defense import Defense
-from pullback.evaluation.contest import Attacked, headline, verdicts
+from pullback.evaluation.contest import Contestant, headline, verdicts
 from pullback.files.labelled import Labelled
 from pullback.report.plots import audit_figure, panels
 
@@ -25,7 +26,7 @@ _EXAMPLES = 4
 _COLUMNS = 10
 
 
-def write(path: Path, contest: list[Attacked], rows: Labelled) -> None:
+def write(path: Path, contest: list[Contestant], rows: Labelled) -> None:
     """Write the page. A defence's manifold is audited against `rows`."""
     defense = contest[-1].defense
     audit = None if defense is None else topology.audit(rows.X, rows.y, defense)
@@ -44,7 +45,7 @@ def write(path: Path, contest: list[Attacked], rows: Labelled) -> None:
         file.write(page.encode())
 
 
-def curve_figure(contest: list[Attacked]) -> Figure:
+def curve_figure(contest: list[Contestant]) -> Figure:
     """Draw attacked and certified accuracy against the budget."""
     figure, ((axes,),) = panels(1, 1)
     figure.set_size_inches(7.5, 3.6)
@@ -56,7 +57,7 @@ def curve_figure(contest: list[Attacked]) -> Figure:
             style = {"c": "black", "label": f"{entry.name}, certified"}
             axes.plot(budgets, 100 * np.array(certified), "x--", **style)
     axes.axvline(contest[0].result.epsilon, c="0.8", zorder=0)
-    axes.set(xlabel=f"L{contest[0].result.norm:g} budget", ylabel="Accuracy, %", ylim=(-3, 103))
+    axes.set(xlabel=contest[0].result.budget, ylabel="Accuracy, %", ylim=(-3, 103))
     axes.legend(frameon=False)
     return figure
 
@@ -70,7 +71,7 @@ def _address(buffer: io.BytesIO) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def _images(entry: Attacked, row: int, defense: Defense | None) -> dict[str, str]:
+def _images(entry: Contestant, row: int, defense: Defense | None) -> dict[str, str]:
     """Draw a row, the input that fooled the model, and where the defence pulls that back to."""
     schema, attacked = entry.result.schema, take(entry.result.adversarial, [row])
     forms = {"Original": take(entry.rows.X, [row]), "Attacked": attacked}
@@ -94,7 +95,7 @@ def _is_image(shape: list[int]) -> bool:
     return len(sides) == 2 or (len(sides) == 3 and min(sides[0], sides[2]) <= 4)
 
 
-def _details(entry: Attacked, defense: Defense | None) -> dict[str, Any]:
+def _details(entry: Contestant, defense: Defense | None) -> dict[str, Any]:
     """Gather the columns that the attack leaned on, and a few of the rows that it fooled."""
     result, schema = entry.result, entry.result.schema
     fooled = np.flatnonzero(result.right & result.wrong & result.change.any(1))
@@ -123,4 +124,4 @@ def _details(entry: Attacked, defense: Defense | None) -> dict[str, Any]:
 
 
 def _numbers(schema: Schema, rows: Any) -> np.ndarray:
-    return schema.cells(rows).detach().cpu().numpy()
+    return on_device(schema.cells(rows), None)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from pullback.defense import Defense
-    from pullback.evaluation.contest import Attacked
+    from pullback.evaluation.contest import Contestant
     from pullback.evaluation.hardening import Comparison
 
 _MUCH = 0.03  # of accuracy
@@ -91,7 +91,7 @@ def show(console: Console, result: Comparison) -> None:
         console.print(plain(warning), style="yellow")
 
 
-def show_contest(console: Console, contest: list[Attacked]) -> None:
+def show_contest(console: Console, contest: list[Contestant]) -> None:
     """Print the results of an attack, and what they mean."""
     from pullback.evaluation.contest import headline, verdicts
 
@@ -117,17 +117,23 @@ def _classes(console: Console, result: Comparison) -> None:
 
 def _units(console: Console, defense: Defense) -> None:
     codec, epsilon = defense.guard_.codec, defense.epsilon_
-    usual = codec.usual
+    usual, threat = codec.usual, defense.guard_.threat
+    if threat.is_relative or threat.norm == 0:
+        budget = "each within its max_change" if threat.is_relative else f"{epsilon:g} at a time"
+        console.print()
+        say(console, f"The attacker changes {threat.mutable.sum():,} columns, {budget}.")
+        return
     above, below = codec.scale.reach(usual, epsilon)[1], codec.scale.reach(codec.high, epsilon)[0]
     rows = []
-    for column in codec.schema.numeric:
+    for column in (c for c in codec.schema.numeric if threat.mutable[c] and not threat.switches[c]):
         change = f"±{above[column] - usual[column]:.3g}"
         if codec.scale.knee[column]:
             top = codec.high[column]
             change += f" at {usual[column]:.6g}; {below[column] - top:.3g} at {top:.6g} *"
         rows.append([codec.schema.name(column), change])
     if not rows:
-        console.print("\nThere is no numeric column, so the radius covers no change.")
+        if not threat.switches.any():
+            console.print("\nNo column can change, so the radius covers nothing.")
         return
     title = f"Epsilon {epsilon:.3g} in the columns' own units, if one column changes alone"
     if len({row[1] for row in rows}) == 1 and len(rows) > 1:
@@ -136,7 +142,7 @@ def _units(console: Console, defense: Defense) -> None:
     table(console, title, ["Column", "Change"], rows[: 2 * _MAX_LINES])
     if len(rows) > 2 * _MAX_LINES:
         console.print(f" and {len(rows) - 2 * _MAX_LINES:,} more; see defense.scale_")
-    if len(codec.scale.warped):
+    if codec.scale.knee.any():
         console.print(" * Heavy-tailed: the change grows with a row's distance from the median.")
 
 

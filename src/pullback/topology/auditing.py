@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 from sklearn.base import clone
 from sklearn.utils import check_consistent_length
 
+from pullback.inputs import as_rows
 from pullback.topology.betti import Betti, betti_numbers
 from pullback.topology.clouds import as_cloud, neighbours, subsample
 from pullback.topology.theorem import Separation, estimate_separation
@@ -121,8 +122,8 @@ def audit(X: Any, y: Any, samples: Any) -> Audit:
     """
     check_consistent_length(X, y)
     labels, samples = np.asarray(y), getattr(samples, "manifold_", samples)
-    codec = getattr(samples, "codec_", None)
-    rows = as_cloud(X if codec is None else codec.vectors(X))
+    to_vectors = getattr(samples, "to_vectors_", None)
+    rows = as_cloud(X if to_vectors is None else to_vectors(as_rows(X)))
     if hasattr(samples, "load_state"):
         if not hasattr(samples, "epsilon_"):
             samples = clone(samples).fit(

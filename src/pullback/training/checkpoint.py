@@ -23,9 +23,13 @@ def read(path: Path) -> tuple[State, dict[str, Any]]:
     """Return what `write` saved."""
     tensors, metadata = read_tensors(path, "training checkpoint")
     try:
-        return tensors, dict(json.loads(metadata["training"]))
+        description = dict(json.loads(metadata["training"]))
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"{path}: is not a training checkpoint.") from None
+    if "version" not in description and "run" in description:
+        # Version 1 did not record the paper's setting for the MixMatch presets.
+        description["also"] = {"setting": 1}
+    return {name: torch.from_numpy(part) for name, part in tensors.items()}, description
 
 
 def optimiser_state(optimiser: torch.optim.Optimizer) -> State:

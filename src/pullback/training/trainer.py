@@ -163,11 +163,9 @@ class Trainer:
 
     def _resume(self, path: Path) -> None:
         tensors, description = checkpoint.read(path)
-        identity = self._identity()
-        if "version" not in description and self.recipe.setting == 1:
-            del identity["setting"]  # version 1 did not record it for the MixMatch presets
-        for name, value in identity.items():
-            if description.get("run", {}).get(name) != value:
+        for name, value in self._identity().items():
+            recorded = description.get("run", {}).get(name)
+            if value not in (recorded, description.get("also", {}).get(name, recorded)):
                 raise ValueError(
                     f"{path}: is from a run that differs in {name}; delete it, or write elsewhere."
                 )

@@ -1,0 +1,1 @@
+"""Fit what gives the class and the radius."""

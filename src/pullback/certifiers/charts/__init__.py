@@ -1,0 +1,1 @@
+"""Train charts for the certified radius."""

@@ -1,0 +1,1 @@
+"""Train a mixture for the certified radius."""

@@ -1,0 +1,1 @@
+"""The searches for inputs that fool a model."""

@@ -1,0 +1,5 @@
+"""A cover of flat charts."""
+
+from pullback.manifolds.atlas.atlas import Atlas
+
+__all__ = ["Atlas"]
