@@ -1,6 +1,7 @@
 """What a defence proves against real attackers, beside the remedies that a user would try."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -73,7 +74,7 @@ def url(options):
 
 
 def at_rate(train, test, rules, positive, seed, **threat):
-    """Give every method the false positive rate on the test rows that the defence turns out to have."""
+    """Give every method the false positive rate that the defence has on the test rows."""
     defense = pb.Defense(rules=rules, false_positive_rate=RATE, random_state=seed, **threat)
     seconds = timed(defense.fit, train.X, train.y)[1]
     (right, holds), is_positive = proved(defense, test.X, test.y), test.y == positive
@@ -140,7 +141,8 @@ def box(options, cases=None):
 
 
 def mnist(options):
-    return box(options, {"MNIST": (images(options, "mnist", range(10)), 0.3)})
+    X, y, X_test, y_test = images(options, "mnist", range(10))
+    return box(options, {"MNIST": ((X, y, X_test[::5], y_test[::5]), 0.3)})
 
 
 def plain(options):
@@ -167,15 +169,15 @@ def plain(options):
 
 
 def veritas_rate(train, test, rules):
-    """Return the attacked rows a second that Veritas decides for a default XGBoost."""
+    """Return the attacked rows a second that Veritas decides for a default XGBoost, in 2 s each."""
     import veritas
     import xgboost
 
     model = xgboost.XGBClassifier(n_jobs=1).fit(train.X.to_numpy(), train.y == "phishing")
-    ensemble = veritas.get_addtree(model)
+    ensemble = veritas.get_addtree(model, silent=True)
     limits = np.array([np.broadcast_to(rules.max_change.get(name, 0), 2) for name in train.X])
     rows, start = test.X[test.y == "phishing"].to_numpy()[:300], time.perf_counter()
-    for row in rows:
+    for count, row in enumerate(rows, 1):
         low, high = (
             np.float32(row + way * end) for way, end in zip((-1, 1), limits.T, strict=True)
         )
@@ -183,6 +185,9 @@ def veritas_rate(train, test, rules):
         config.ignore_state_when_worse_than, config.stop_when_num_solutions_exceeds = 0.0, 1
         ends = zip(low.tolist(), np.nextafter(high, np.inf).tolist(), strict=True)
         config.get_search(ensemble, [veritas.Interval(*pair) for pair in ends]).step_for(2.0, 100)
+        if time.perf_counter() > start + 20:
+            rows = rows[:count]
+            break
     return len(rows) / (time.perf_counter() - start)
 
 
@@ -218,8 +223,6 @@ def speed(options):
 
 
 if __name__ == "__main__":
-    from pathlib import Path
-
     PARTS = {part.__name__: part for part in (url, recall, box, mnist, plain, speed)}
     options = arguments(
         __doc__,

@@ -143,7 +143,10 @@ def test_pruning_gives_the_least_radius_over_all_rivals(seed):
     winner, radius = prover(x)
     row, rival = (charts.labels[winner, None] != charts.labels).nonzero(as_tuple=True)
     slack = torch.zeros(len(row), dtype=torch.float64)
-    each = prover.against(Pairs(x[row], winner[row], rival, slack, Freedom()), slack + torch.inf)
+    each = prover.against(
+        Pairs(x[row], charts.chosen(winner[row]), charts.chosen(rival), slack, Freedom()),
+        slack + torch.inf,
+    )
     least = torch.full_like(radius, torch.inf).scatter_reduce(0, row, each, "amin")
     torch.testing.assert_close(radius, least, atol=1e-7, rtol=0)
     assert (radius <= least).all()
@@ -273,7 +276,7 @@ def test_one_row_alone_gets_what_it_gets_in_a_batch(quick, mixed, digits, dimens
 def test_large_charts_grouped_by_chart_give_each_rows_own_product():
     charts, x = random_charts(0, 7, 20, 210)
     index = torch.arange(len(x)) * 5 % 6
-    t = charts.along(index, x)
+    t = charts.along(charts.chosen(index), x)
     torch.testing.assert_close(t, torch.einsum("nkd,nd->nk", charts.tangents[index], x))
     expected = torch.einsum("nkd,nk->nd", charts.tangents[index], t)
-    torch.testing.assert_close(charts.combine(index, t), expected)
+    torch.testing.assert_close(charts.combine(charts.chosen(index), t), expected)

@@ -96,7 +96,7 @@ def _ndonnx() -> Any:
 
 def namespace(x: Array) -> Any:
     """Return the array API standard's functions for `x`."""
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, np.ndarray):
         return _NUMPY
     return _torch() if is_torch_array(x) else _ndonnx()
 
@@ -167,10 +167,12 @@ def blocks(x: Array, width: int, at_least: int = 1) -> Iterator[slice]:
 
 def select(value: Any, index: Any, axis: int = 0) -> Any:
     """Take the same rows from every array in a nest of tuples, which may hold None."""
+    if type(value) is np.ndarray and type(index) is not slice:
+        return value.take(index, axis)
     if isinstance(value, tuple):
-        parts = (select(part, index, axis) for part in value)
+        parts = [select(part, index, axis) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-    if value is None or isinstance(index, slice):
+    if value is None or type(index) is slice:
         return value if value is None else value[index]
     return namespace(value).take(value, index, axis=axis % value.ndim)
 
@@ -238,14 +240,20 @@ def picked_product(rows: Array, matrices: Array, index: Array, transposed: bool 
         return bag(lines, matrices.flatten(0, 1), mode="sum", per_sample_weights=rows)
 
     def product(rows: Array, index: Array) -> Array:
-        picked = xp.take(matrices, index, axis=0)
-        if isinstance(rows, np.ndarray):
-            return np.matvec(picked, rows) if transposed else np.vecmat(rows, picked)
-        if transposed and is_lazy(rows):
-            return xp.matmul(picked, rows[:, :, None])[:, :, 0]
-        return xp.matmul(rows[:, None, :], picked.mT if transposed else picked)[:, 0, :]
+        return each_product(rows, xp.take(matrices, index, axis=0), transposed)
 
     return in_blocks(product, (rows, index), k * d, at_least=64)
+
+
+def each_product(rows: Array, matrices: Array, transposed: bool = False) -> Array:
+    """Return ``rows[i] @ matrices[i]`` for each i, or the same with their transposes."""
+    if isinstance(rows, np.ndarray):
+        return np.matvec(matrices, rows) if transposed else np.vecmat(rows, matrices)
+    if transposed and is_lazy(rows):
+        return namespace(rows).matmul(matrices, rows[:, :, None])[:, :, 0]
+    return namespace(rows).matmul(rows[:, None, :], matrices.mT if transposed else matrices)[
+        :, 0, :
+    ]
 
 
 def length(x: Array) -> Array:

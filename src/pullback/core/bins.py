@@ -129,7 +129,7 @@ class Band(Constants):
         cost = (fall * own._rates[0] + rise * own._rates[1]) * (1 - 1e3 * ROUNDING)
         cost = xp.where(own._is_counted, 0.0 if self._is_relative else 1.0, cost)
         top, bottom = high + ROUNDING * (abs(x) + abs(high)), low - ROUNDING * (abs(x) + abs(low))
-        within = (ends[0] <= top) & (ends[1] >= bottom) & (low < high)
+        within = (ends[0] <= top) & (ends[1] >= bottom) & (low < high) & (ends[0] <= ends[1])
         within = (within | (own._is_category & (x >= 0))) & own._is_open
         return xp.where(bins == own.numbers, 0.0, xp.where(within, cost, math.inf))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pullback.core import arrays
 from pullback.core.arrays import Array, Constants, namespace, select
-from pullback.core.charts import ORTHONORMAL_TOLERANCE, Charts
+from pullback.core.charts import ORTHONORMAL_TOLERANCE, Charts, Chosen
 
 _ANCHORS = 3  # a fourth certified no more rows on four tables
 _ANCHORS_WITH_LIMITS = 5  # each also corrects which coordinates the limits block
@@ -41,8 +41,8 @@ class Pairs(NamedTuple):
     """Rows, each with its `own` chart, a `rival`, and the gap that is `needed` between them."""
 
     x: Array
-    own: Array
-    rival: Array
+    own: Chosen
+    rival: Chosen
     needed: Array
     freedom: Freedom
 
@@ -65,7 +65,7 @@ def dual_radius(g: Array, length2: Array, A: Array, rounds: int = 2) -> tuple[Ar
     return xp.copysign(radius, g), L
 
 
-def bound(charts: Charts, rival: Array, g: Array, v: Array, rounds: int = 2) -> Bound:
+def bound(charts: Charts, rival: Chosen, g: Array, v: Array, rounds: int = 2) -> Bound:
     """Apply `dual_radius` with the tangents of each `rival`."""
     xp = namespace(g)
     length2, change = xp.vecdot(v, v) + _TINY, v
@@ -157,7 +157,7 @@ class Prover(Constants):
 
         def prove(row: Array, rival: Array) -> Array:
             pairs = self._pairs(*select((*rows, winner), row), rival)  # type: ignore[call-arg]
-            return self.against(pairs, select(radius, row))
+            return self.against(pairs, select(radius, row), not is_lazy and len(x) == 1)
 
         if not is_lazy and len(row) > 256:  # a block then reads fewer charts
             row, rival = select((row, rival), xp.argsort(rival))
@@ -187,9 +187,10 @@ class Prover(Constants):
     def _pairs(self, x: Array, slack: Array, freedom: Freedom, own: Array, rival: Array) -> Pairs:
         if self.handicap is not None:
             slack = slack + select(self.handicap, own) - select(self.handicap, rival)
-        return Pairs(x, own, rival, slack, freedom)
+        chosen = self.charts.chosen
+        return Pairs(x, chosen(own, often=True), chosen(rival, often=True), slack, freedom)
 
-    def against(self, pairs: Pairs, enough: Array) -> Array:
+    def against(self, pairs: Pairs, enough: Array, is_one_row: bool = False) -> Array:
         """Prove a radius within which each row's own chart leads its rival by what is needed.
 
         Each anchor gives a valid radius, and a pair stops early once it has `enough`.
@@ -202,8 +203,13 @@ class Prover(Constants):
             last = anchored_bound(charts, pairs, last)
             grows = (last.radius > _PROGRESS * best) & (last.radius < enough)
             best = xp.where(last.radius > best, last.radius, best)  # never NaN
-            if left == 1:
+            # Radii only grow, so once the least of a row has stopped, no other can matter.
+            if left == 1 or (is_one_row and not grows[best.argmin()]):
                 return best
+            if is_one_row:  # choosing among so few would take longer than going on with all
+                return xp.where(
+                    grows, improved(left - 1, pairs, xp.where(grows, enough, 0.0), best, last), best
+                )
             return arrays.updated(
                 best, grows, lambda *rows: improved(left - 1, *rows), pairs, enough, best, last
             )

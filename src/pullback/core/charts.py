@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,17 @@ from pullback.core import arrays
 from pullback.core.arrays import Array, Constants, namespace
 
 ORTHONORMAL_TOLERANCE = 1e-13
+_SMALL_CHART = 512  # numbers in its tangents
 _CLASS_OVERHEAD = 300_000  # products that take as long as starting work on one class's rows
+
+
+class Chosen(NamedTuple):
+    """A chart for each row. Without `tangents`, they are looked up by `index`."""
+
+    index: Array  # type: ignore[assignment]
+    centres: Array
+    half_widths: Array
+    tangents: Array | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,26 +118,38 @@ class Charts(Constants):
         """Return each row's squared distance from each chart, shaped (n_rows, n_charts)."""
         return self.project_on_all(x)[0]
 
-    def along(self, index: Array, vectors: Array) -> Array:
-        """Return ``U v`` for each chart in `index` and its own vector, shaped (n, k)."""
-        return arrays.picked_product(vectors, self.tangents, index, transposed=True)
+    def chosen(self, index: Array, often: bool = False) -> Chosen:
+        """Give each row the chart in `index`. Small ones that are used `often` are copied once."""
+        _, k, d = self.tangents.shape
+        copies = often and 0 < k * d <= _SMALL_CHART
+        tangents = arrays.select(self.tangents, index) if copies else None
+        return Chosen(index, *arrays.select((self.centres, self.half_widths), index), tangents)
 
-    def combine(self, index: Array, weights: Array) -> Array:
-        """Return ``U't`` for each chart in `index` and its own coordinates, shaped (n, d)."""
-        return arrays.picked_product(weights, self.tangents, index)
+    def along(self, chosen: Chosen, vectors: Array) -> Array:
+        """Return ``U v`` for each row's chart and its own vector, shaped (n, k)."""
+        if chosen.tangents is not None:
+            return arrays.each_product(vectors, chosen.tangents, True)
+        return arrays.picked_product(vectors, self.tangents, chosen.index, True)
 
-    def locate(self, index: Array, x: Array) -> tuple[Array, Array, Array]:
-        """Project each row onto its own chart in `index`.
+    def combine(self, chosen: Chosen, weights: Array) -> Array:
+        """Return ``U't`` for each row's chart and its own coordinates, shaped (n, d)."""
+        if chosen.tangents is not None:
+            return arrays.each_product(weights, chosen.tangents)
+        return arrays.picked_product(weights, self.tangents, chosen.index)
+
+    def locate(self, chosen: Chosen | Array, x: Array) -> tuple[Array, Array, Array]:
+        """Project each row onto its own chart, which may be given by its index.
 
         Returns the residual ``x - p``, and the coordinates ``t`` after and ``s`` before clipping.
         """
-        xp = namespace(x)
-        offset = x - xp.take(self.centres, index, axis=0)
+        if not isinstance(chosen, Chosen):
+            chosen = self.chosen(chosen, isinstance(x, np.ndarray) and len(x) <= 1024)
+        offset = x - chosen.centres
         if not self.dimension:
             return offset, offset[:, :0], offset[:, :0]
-        s, h = self.along(index, offset), xp.take(self.half_widths, index, axis=0)
-        t = xp.clip(s, -h, h)
-        return offset - self.combine(index, t), t, s
+        s = self.along(chosen, offset)
+        t = namespace(x).clip(s, -chosen.half_widths, chosen.half_widths)
+        return offset - self.combine(chosen, t), t, s
 
     def nearest(self, x: Array, handicap: Array | None = None) -> Array:
         """Return each row's nearest chart, with any `handicap` on the squared distances."""

@@ -17,7 +17,7 @@ from pullback.core.bins import Bins, bands
 from pullback.core.threat import Threat
 
 _BISECTIONS = 10
-_ROUNDS = 5  # of weights
+_ROUNDS = 5  # of weights; fewer against many rivals, where one own piece stands out
 _CAPS = 1, 3, 9  # of epsilon: the budgets up to which joint bounds are made, in turn
 _RATIO = 1.5  # between the multipliers that are tried
 
@@ -140,7 +140,7 @@ class Contest(NamedTuple):
     def _barriers(self, budget: Array | float) -> list[Array]:
         """Bar each bin that alone costs more than `budget`."""
         xp = namespace(self.rows.fixed)
-        return [xp.where(cost <= budget, xp.zeros_like(cost), math.inf) for cost in self.rows.costs]
+        return [xp.astype(cost > budget, xp.float64) * 1e300 for cost in self.rows.costs]
 
     def _prices(self, cap: float) -> list[Array]:
         """Return the share of a joint budget `cap` that each bin takes."""
@@ -177,7 +177,7 @@ class Contest(NamedTuple):
             weights,
             -math.inf + weights[0, ...],
         )
-        for turn in range(_ROUNDS):
+        for turn in range(_ROUNDS if rows.against.shape[1] <= 16 else 2):
             gaps, penalties, multiplier = self._gaps(weights), barriers, 0.0
             if is_joint:
                 multiplier = self._multiplier(gaps, cap, barriers, prices)
@@ -231,7 +231,7 @@ class Contest(NamedTuple):
         return xp.stack(starts), xp.stack(slopes)
 
     def radius(self, n_groups: int, slack: float) -> Array:
-        """Return the largest budget found at which each row leads each group of rivals by `slack`."""
+        """Return the largest budget found at which a row leads each group of rivals by `slack`."""
         xp, threat = namespace(self.rows.fixed), self.reach.threat
         zero, epsilon = xp.zeros_like(self.rows.fixed[0, 0, :]), threat.epsilon or 1.0
 

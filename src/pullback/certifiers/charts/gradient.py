@@ -15,6 +15,7 @@ from torch.linalg import vecdot
 from torch.nn.functional import embedding_bag
 
 from pullback.certifiers.charts.subspace import Subspace
+from pullback.core.arrays import select
 from pullback.core.chart_proof import bound, gap
 from pullback.core.charts import Charts
 
@@ -37,15 +38,20 @@ def boundary(
     one_way: Tensor | None = None,
 ) -> Boundary:
     """Find z by the certificate's own bound. An attack moves against v, where it may."""
-    g, v = gap(*charts.locate(pair, torch.cat([x, x]))[0].chunk(2))
+    both = charts.chosen(pair)
+    g, v = gap(*charts.locate(both, torch.cat([x, x]))[0].chunk(2))
     if one_way is not None:
         is_open = (v * one_way <= 0) | (g < 0)[:, None]
         movable = is_open if movable is None else movable & is_open
-    m, change = bound(charts, pair[len(x) :], g, v if movable is None else v * movable, rounds=1)[
-        :2
-    ]
+    m, change = bound(
+        charts,
+        select(both, slice(len(x), None)),
+        g,
+        v if movable is None else v * movable,
+        rounds=1,
+    )[:2]
     z = x + (change if movable is None else change * movable)
-    located = charts.locate(pair, torch.cat([z, z]))
+    located = charts.locate(both, torch.cat([z, z]))
     g, v = gap(*located[0].chunk(2))
     steepness = (v if movable is None else v * movable).norm(dim=1).clamp_(min=0.05)
     m += (g / (2 * steepness)).clamp_(-0.3, 0.3)  # a Newton step towards the exact radius

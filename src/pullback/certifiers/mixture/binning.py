@@ -11,13 +11,15 @@ from pullback.core.threat import Threat
 
 _BINS = 32
 _CATEGORY_BINS = 64  # rarer values share one
-_IN_ALL = 4096  # bins of wide rows, over all columns
+_IN_ALL = 26_000  # bins times classes, over all columns; the time of a step grows with it
 
 
 def choose_bins(cells: np.ndarray, y: np.ndarray, threat: Threat) -> Bins:
     """Cut numbers at quantiles, and order categories by their share of the last class."""
     schema = threat.schema
-    count = int(np.clip(min(_IN_ALL // schema.width, math.isqrt(len(cells))), 4, _BINS))
+    count = int(
+        np.clip(min(_IN_ALL // (schema.width * (y.max() + 1)), math.isqrt(len(cells))), 4, _BINS)
+    )
     if len(schema.shape) > 1:
         found = [_for_pixels(cells, threat, count)] * schema.width
     else:

@@ -14,7 +14,6 @@ from pullback.core.trees import Trees
 _FOLDS, _DEPTH = 4, 6
 _MAX_TREES = 400  # in all, since each costs time for every row
 _MAX_ROWS = 50_000
-SETTINGS = dict(learning_rate=0.1, l2_regularization=1.0, max_features=0.5, max_leaf_nodes=31)
 
 
 def boost(
@@ -36,14 +35,19 @@ def boost(
         return None
     scores, predictors = np.zeros((len(y), outputs)), []
     for fold in range(_FOLDS):
-        rows = np.flatnonzero(folds != fold)
+        rows = np.flatnonzero(folds != fold)  # where they are too many, small classes stay whole
         rows = rows[
             np.argsort(rng.random(len(rows)) * np.bincount(y)[y[rows]].clip(max=100))[:_MAX_ROWS]
         ]
         model = HistGradientBoostingClassifier(
-            max_iter=rounds, max_depth=_DEPTH, early_stopping=False, random_state=seed, **SETTINGS
+            learning_rate=min(0.1 * outputs**0.5, 0.3),
+            max_iter=rounds,
+            max_depth=_DEPTH,
+            l2_regularization=1.0,
+            max_features=0.5,
+            early_stopping=False,
+            random_state=seed,
         )
-        model.set_params(learning_rate=min(model.learning_rate * outputs**0.5, 0.3))
         known = x[rows][:, columns]
         with threadpool_limits(torch.get_num_threads() if known.size > 10**6 else 1, "openmp"):
             model.fit(np.where(np.isnan(known).all(0), 0, known), y[rows])

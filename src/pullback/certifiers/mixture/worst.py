@@ -1,4 +1,4 @@
-"""The attacker's best bins for each pair of pieces, found quickly enough to train on.
+"""The attacker's best bins against each rival piece, found quickly enough to train on.
 
 This only steers the fit. What is proved comes from ``core.mixture_proof``.
 """
@@ -17,6 +17,7 @@ from torch import Tensor
 from pullback.core.arrays import in_blocks
 from pullback.core.mixture_proof import Reach
 
+_ROUNDS = 2  # of weights; more proved no more rows
 _FULL = 250  # a byte's value for a bin that costs the whole budget
 
 
@@ -55,7 +56,6 @@ class Attack:
         own: Tensor,
         rivals: Tensor,
         share: float,
-        rounds: int,
     ) -> Tensor:
         """Bound each row's gap to each of its `rivals` under a `share` of the budget.
 
@@ -66,7 +66,7 @@ class Attack:
         budget = float(share if self._norm else share * self.epsilon)
         prices = self._costs[rows.numpy()], self._starts, float(self._norm), budget
         changes, weights, worst = _search(
-            table.detach().numpy(), ours.detach().numpy(), *places, *prices, rounds
+            table.detach().numpy(), ours.detach().numpy(), *places, *prices
         )
         w = torch.from_numpy(weights)
         lower = (w * ours[:, None] - w.xlogy(w)).sum(2)
@@ -101,9 +101,8 @@ def _search(
     starts: Any,
     norm: float,
     budget: float,
-    rounds: int,
 ) -> tuple[Any, Any, Any]:
-    """For each row and rival: the gap's change, the own pieces' weights, and the worst bins or -1."""
+    """For each row and rival: the gap's change, the own pieces' weights, and the worst bins."""
     n, n_own = own.shape
     n_rivals, width, size = rivals.shape[1], len(columns), starts[-1]
     changes, weights = (
@@ -145,7 +144,7 @@ def _search(
         for r in range(n_rivals):
             best, multiplier = -np.inf, 0.0
             moved[:] = scores[row]
-            for turn in range(rounds):
+            for turn in range(_ROUNDS):
                 # Move the weights towards those of the last worst point, by less each time.
                 top, total, value = moved.max(), 0.0, 0.0
                 for j in range(n_own):
@@ -188,7 +187,7 @@ def _attack(
     budget: float,
     multiplier: float,
 ) -> tuple[float, int, float]:
-    """Fill `chosen` with at most one bin a column. Return the change, their count and a multiplier."""
+    """Fill `chosen` with up to one bin a column; return the change, their count, a multiplier."""
     count, owner, least, price = 0, -1, 0.0, 0.0
     for s in range(len(terms)):  # a bin is of no use if a cheaper one gains as much
         if owners[s] != owner or prices[s] < price:

@@ -164,9 +164,11 @@ class Atlas(Manifold):
         """Draw a faithful chart and then a point in it, both uniformly."""
         charts, generator = self.faithful_, generator or make_generator(None, self.device)
         index = torch.randint(len(charts), (n,), generator=generator, device=self.device)
-        widths = charts.half_widths[index]
-        t = widths * torch.empty_like(widths).uniform_(-1, 1, generator=generator)
-        return self.origin_ + charts.centres[index] + charts.combine(index, t), charts.labels[index]
+        chosen = charts.chosen(index)
+        t = chosen.half_widths * torch.empty_like(chosen.half_widths).uniform_(
+            -1, 1, generator=generator
+        )
+        return self.origin_ + chosen.centres + charts.combine(chosen, t), charts.labels[index]
 
     def state(self) -> dict[str, Any]:
         """Return both sets of charts, and what places and scores them."""
