@@ -42,6 +42,21 @@ def test_imports_point_down():
     assert not upward
 
 
+def test_the_core_imports_neither_torch_nor_scikit_learn():
+    for path in (ROOT / "src" / "pullback" / "core").glob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) (torch|sklearn)\b", path.read_text("utf-8"))
+
+
+def test_predict_runs_without_them(tmp_path):
+    recorded = json.loads((ROOT / "tests" / "fixtures" / "format1_atlas.json").read_text())
+    pd.DataFrame(recorded["rows"]).to_csv(tmp_path / "rows.csv", index=False)
+    code = "import sys; sys.modules.update(torch=None, sklearn=None); from pullback.cli import main; main()"
+    saved = ROOT / "tests" / "fixtures" / "format1_atlas.pullback"
+    command = sys.executable, "-c", code, "predict", saved, "rows.csv", "--out", "p.csv"
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert pd.read_csv(tmp_path / "p.csv")["label"].tolist() == recorded["label"]
+
+
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 

@@ -37,7 +37,7 @@ def merit(
     if not proves:
         return skill(logits, y)
     some = slice(None, None, len(y) // _PROVED_ROWS + 1)
-    radius = certifier.decide(Encoded(*select(rows[:4], some), rows.layout), threat)[1]
+    radius = certifier.decide(Encoded._make([*select(rows[:4], some), rows.layout]), threat)[1]
     right = logits.argmax(1) == y
     holds = (np.asarray(radius) >= threat.epsilon) | ~attacked[y[some]]
     return float(right.mean() + (right[some] & holds).mean()) / 2

@@ -114,7 +114,7 @@ def harden(
     refuse_ignored("no model is given", no_purify=model is None and not purify)
     from pullback.core.scale import Scale as Scale_
     from pullback.core.threat import Threat
-    from pullback.defense import Defense
+    from pullback.defense import Defense, checks
     from pullback.files.errors import about
     from pullback.files.labelled import Labelled
     from pullback.files.reader import Reader, has_test_part
@@ -127,7 +127,7 @@ def harden(
     defense = Defense(None, None, budget, units, purify, false_alarm_rate, device, seed)
     defense.set_params(rules=limits, norm=norm or 2, certifier=certifier)
     defense.set_params(false_positive_rate=false_positive_rate, class_weight=_weights(class_weight))
-    defense.check_parameters()
+    checks.settings(defense)
     is_relative = epsilon is None and limits is not None and limits.max_change is not None
     refuse_ignored("max_change without --epsilon has no norm", norm=is_relative and norm)
     choices = text or (), drop or (), keep or (), decimal, encoding, header, "train", size

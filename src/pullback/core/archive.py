@@ -52,7 +52,8 @@ def _current(description: dict[str, Any], tensors: dict[str, Array]) -> dict[str
     if (about := description.get("estimator")) and "calling" not in about:
         about["calling"] = {"scores": about.get("output")}
     # A flow's budget is the first of its numbers.
-    budget = np.ravel(tensors.get("manifold.epsilon", tensors.get("manifold.numbers", 1.0)))[0]
+    stored = (tensors[n] for n in ("manifold.epsilon", "manifold.numbers") if n in tensors)
+    budget = next(stored, np.ones(1)).flat[0]
     threat = {"rules": {}, "norm": "2", "epsilon": float(budget), "is_relative": False}
     unset = dict.fromkeys(["reading", "calibration", "false_positive_rate", "class_weight"])
     return unset | {"threat": threat, "certifier": "auto"} | description

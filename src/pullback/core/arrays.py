@@ -148,7 +148,7 @@ class Constants:
                 twin.__dict__.update({name: like(part, x) for name, part in vars(twin).items()})
             twin.__dict__["_is_twin"] = True
             twins[key] = twin
-        return twins[key]  # type: ignore[no-any-return]
+        return twins[key]
 
     def __getstate__(self) -> dict[str, Any]:
         # Only what was given: anything cached is made again, for its own kind of array.

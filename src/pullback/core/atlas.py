@@ -102,7 +102,7 @@ class ChartCertifier(Constants):
     def decide(self, rows: Encoded, threat: Threat | None) -> tuple[Array, Array | None]:
         """Return the labels, and under a `threat` the radii."""
         if threat is None or threat.is_plain:
-            return self.classify(rows.vectors, threat and Freedom(rows.movable))
+            return self.classify(rows.vectors, None if threat is None else Freedom(rows.movable))
         freedom = threat.freedom(rows)
         label, radius = self.classify(rows.vectors, freedom)
         return label, threat.from_length(radius, rows)

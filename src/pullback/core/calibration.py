@@ -53,7 +53,7 @@ class Calibration:
         lead = logits - logits.max(1, keepdims=True)
         z = self.slope * lead
         if self.intercepts is not None:
-            shifts = np.array(self.intercepts)
+            shifts = np.pad(self.intercepts, (0, z.shape[1] - len(self.intercepts)))
             z = np.minimum(z + shifts - shifts[logits.argmax(1), None], 1e-4 * z - 1e-9 * (z < 0))
         shares = np.exp(z)
         return np.asarray(shares / shares.sum(1, keepdims=True))

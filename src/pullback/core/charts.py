@@ -20,7 +20,7 @@ _CLASS_OVERHEAD = 300_000  # products that take as long as starting work on one 
 class Chosen(NamedTuple):
     """A chart for each row. Without `tangents`, they are looked up by `index`."""
 
-    index: Array  # type: ignore[assignment]
+    index: Array
     centres: Array
     half_widths: Array
     tangents: Array | None
@@ -123,7 +123,8 @@ class Charts(Constants):
         _, k, d = self.tangents.shape
         copies = often and 0 < k * d <= _SMALL_CHART
         tangents = arrays.select(self.tangents, index) if copies else None
-        return Chosen(index, *arrays.select((self.centres, self.half_widths), index), tangents)
+        centres, half_widths = arrays.select((self.centres, self.half_widths), index)
+        return Chosen(index, centres, half_widths, tangents)
 
     def along(self, chosen: Chosen, vectors: Array) -> Array:
         """Return ``U v`` for each row's chart and its own vector, shaped (n, k)."""

@@ -127,9 +127,8 @@ class Guard:
 
     def own_logits(self, rows: Encoded) -> Array:
         """Score the classes without the classifier. Those that only it knows get minus infinity."""
-        logits = (
-            self.certifier.logits(rows) if self.certifier else self.projector.logits(rows.vectors)
-        )  # type: ignore[attr-defined]
+        searched: Any = self.projector
+        logits = self.certifier.logits(rows) if self.certifier else searched.logits(rows.vectors)
         return self.padded(logits)
 
     def padded(self, logits: Array) -> Array:

@@ -13,7 +13,8 @@ from pullback.core.archive import prefixed, section
 from pullback.core.arrays import Array, Constants, namespace, without_gradient
 from pullback.core.bins import Bins
 from pullback.core.codec import LARGEST, Encoded
-from pullback.core.mixture_proof import Reach, log_sum_exp
+from pullback.core.mixture_proof import Contest, log_sum_exp
+from pullback.core.reach import Reach
 from pullback.core.schema import Schema
 from pullback.core.threat import Threat
 from pullback.core.trees import Trees
@@ -114,11 +115,8 @@ class Mixture(Constants):
         n_pieces = n_classes * each
 
         def prove(cells: Array, bins: Array, scores: Array, label: Array) -> Array:
-            pieces, first = arrays.like(np.arange(n_pieces), cells), label[:, None] * each
-            ours, rivals = pieces // each == label[:, None], (pieces[each:] + first) % n_pieces
-            return reach.contest(own.table, scores, cells, bins, ours, rivals).radius(
-                n_classes - 1, self._slack
-            )
+            contest = Contest.of(reach, own.table, scores, cells, bins, label, each)
+            return contest.radius(n_classes - 1, self._slack)
 
         def of_block(cells: Array) -> tuple[Array, Array]:
             bins = self.bins(cells)

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback.core import arrays
-from pullback.core.arrays import Array, Constants, namespace, without_gradient
-from pullback.core.bins import Bins, bands
-from pullback.core.threat import Threat
+from pullback.core.arrays import Array, namespace, without_gradient
+from pullback.core.reach import Reach
 
 _BISECTIONS = 10
 _ROUNDS = 5  # of weights; fewer against many rivals, where one own piece stands out
@@ -29,53 +28,7 @@ def log_sum_exp(x: Array, axis: int) -> Array:
     return top + xp.log(xp.sum(xp.exp(x - xp.expand_dims(top, axis=axis)), axis=axis))
 
 
-class Reach(Constants):
-    """The bins that a `threat` can reach."""
-
-    def __init__(self, bins: Bins, threat: Threat) -> None:
-        self.threat, self.bands, self._missing = threat, bands(bins, threat), bins.count - 1
-        self.n_columns = sum(len(band.columns) for band in self.bands)
-        self.n_bins = sum(len(band.columns) * len(band.numbers) for band in self.bands)
-        self._starts = np.arange(len(bins.sizes))[:, None] * bins.count
-
-    def costs(self, cells: Array, bins: Array) -> list[Array]:
-        """Price each band's bins for rows shaped (n_rows, width). A missing cell stays in bin 0."""
-        xp, threat = namespace(cells), self.threat
-        place = cells if threat.is_relative else threat.scale.apply(cells)
-        parts = xp.where(bins == self._missing, 0, bins), cells, place, *threat.reach(cells)
-        return [band.costs(*(part.mT for part in parts)) for band in self.bands]
-
-    def contest(
-        self, table: Array, scores: Array, cells: Array, bins: Array, own: Array, rivals: Array
-    ) -> Contest:
-        """Set each row's `own` pieces, a mask, against its `rivals`, a line of numbers.
-
-        `table` is shaped (width, n_bins, n_pieces), and `scores` (n_rows, n_pieces).
-        """
-        xp, twin, n_pieces = namespace(scores), self.like(scores), table.shape[2]
-        lines, places = (
-            xp.reshape(table, (-1, n_pieces)),
-            xp.where(bins == self._missing, 0, bins).mT,
-        )
-        tables, fixed = [], scores
-        for band in twin.bands:
-            here = xp.reshape(xp.take(places + twin._starts, band.columns, axis=0), (-1,))
-            here = xp.reshape(xp.take(lines, here, axis=0), (band.columns.shape[0], -1, n_pieces))
-            fixed = fixed - xp.sum(here, axis=0)
-            values = xp.take(table, band.columns, axis=0)[:, : band.numbers.shape[0], :]
-            tables.append(xp.reshape(xp.permute_dims(values, (1, 0, 2)), (-1, n_pieces)))
-        against = xp.astype(
-            arrays.like(np.arange(n_pieces)[:, None, None], scores) == rivals.mT, xp.float64
-        )
-        costs = tuple(cost[:, :, None, :] for cost in self.costs(cells, bins))
-        return Contest(
-            Rows(scores.mT[:, None, :], fixed.mT[:, None, :], own.mT[:, None, :], against, costs),
-            tables,
-            self,
-        )
-
-
-class Rows(NamedTuple):
+class Sides(NamedTuple):
     """Each piece's `scores`, and their `fixed` part, shaped (n_pieces, 1, n_rows).
 
     Attributes
@@ -110,9 +63,39 @@ class Gaps(NamedTuple):
 class Contest(NamedTuple):
     """Some rows, and each band's terms, shaped (n_bins * n_columns, n_pieces)."""
 
-    rows: Rows
+    rows: Sides
     tables: list[Array]
     reach: Reach
+
+    @classmethod
+    def of(
+        cls,
+        reach: Reach,
+        table: Array,
+        scores: Array,
+        cells: Array,
+        bins: Array,
+        label: Array,
+        each: int,
+    ) -> Contest:
+        """Set the pieces of each row's `label`, of which a class has `each`, against all others.
+
+        `table` is shaped (width, n_bins, n_pieces), and `scores` (n_rows, n_pieces).
+        """
+        xp, twin, n_pieces = namespace(scores), reach.like(scores), table.shape[2]
+        lines = xp.reshape(table, (-1, n_pieces))
+        places = xp.where(bins == reach.missing, 0, bins).mT + twin.starts
+        tables, fixed = [], scores
+        for band in twin.bands:
+            here = xp.take(lines, xp.reshape(xp.take(places, band.columns, axis=0), (-1,)), axis=0)
+            fixed = fixed - xp.sum(xp.reshape(here, (band.columns.shape[0], -1, n_pieces)), axis=0)
+            values = xp.take(table, band.columns, axis=0)[:, : band.numbers.shape[0], :]
+            tables.append(xp.reshape(xp.permute_dims(values, (1, 0, 2)), (-1, n_pieces)))
+        pieces = arrays.like(np.arange(n_pieces)[:, None, None], scores)
+        rivals = (pieces[each:, 0, :] + label * each) % n_pieces
+        sides = pieces // each == label, xp.astype(pieces == rivals, xp.float64)
+        costs = tuple(cost[:, :, None, :] for cost in reach.costs(cells, bins))
+        return cls(Sides(scores.mT[:, None, :], fixed.mT[:, None, :], *sides, costs), tables, reach)
 
     def _weights(self, scores: Array) -> Array:
         """Return the softmax of each row's own pieces."""
@@ -149,10 +132,8 @@ class Contest(NamedTuple):
 
     def _drops(self, gaps: Gaps) -> Array:
         """Return what each column can take off each gap, the largest first."""
-        xp, parts = (
-            namespace(gaps.fixed),
-            zip(gaps.terms, self._barriers(1.0), self._barriers(0.0), strict=True),
-        )
+        xp = namespace(gaps.fixed)
+        parts = zip(gaps.terms, self._barriers(1.0), self._barriers(0.0), strict=True)
         drops = [
             xp.min(term + free, axis=0) - xp.min(term + held, axis=0) for term, free, held in parts
         ]
@@ -172,11 +153,8 @@ class Contest(NamedTuple):
             )
         ]
         is_joint = threat.norm <= 2 and not threat.is_relative
-        prices, best, most = (
-            self._prices(cap) if is_joint else [],
-            weights,
-            -math.inf + weights[0, ...],
-        )
+        prices = self._prices(cap) if is_joint else []
+        best, most = weights, -math.inf + weights[0, ...]
         for turn in range(_ROUNDS if rows.against.shape[1] <= 16 else 2):
             gaps, penalties, multiplier = self._gaps(weights), barriers, 0.0
             if is_joint:
@@ -199,15 +177,12 @@ class Contest(NamedTuple):
         xp = namespace(gaps.fixed)
         if self.reach.threat.norm == 0:
             drops, count = self._drops(gaps), int(cap)
-            return (
-                -cap * (drops[count - 1, ...] + drops[count, ...]) / 2
-                if count < self.reach.n_columns
-                else 0 * gaps.fixed
-            )
+            if count >= self.reach.n_columns:
+                return 0 * gaps.fixed
+            return -cap * (drops[count - 1, ...] + drops[count, ...]) / 2
         starts, slopes = self._lines(gaps, barriers, prices, 2.5, ())
-        return xp.take_along_axis(slopes, xp.argmin(slopes - starts, axis=0)[None, ...], axis=0)[
-            0, ...
-        ]
+        best = xp.argmin(slopes - starts, axis=0)[None, ...]
+        return xp.take_along_axis(slopes, best, axis=0)[0, ...]
 
     def _lines(
         self,
@@ -221,10 +196,8 @@ class Contest(NamedTuple):
         xp, starts = namespace(gaps.fixed), [gaps.least(barriers)]
         barred = gaps._replace(terms=[t + b for t, b in zip(gaps.terms, barriers, strict=True)])
         # The best multiplier is a share of what the attacker would gain if only the cap held.
-        gain, smallest = (
-            xp.maximum(gaps.clean - starts[0], 0.0),
-            0.5 / self.reach.n_columns ** (1 / self.reach.threat.norm),
-        )
+        gain = xp.maximum(gaps.clean - starts[0], 0.0)
+        smallest = 0.5 / self.reach.n_columns ** (1 / self.reach.threat.norm)
         shares = np.geomspace(smallest, 0.6, math.ceil(math.log(0.6 / smallest, ratio)) + 1)
         slopes = [share * gain for share in [0.0, *shares.tolist(), *more]]
         starts += [barred.least([slope * price for price in prices]) for slope in slopes[1:]]
@@ -240,11 +213,8 @@ class Contest(NamedTuple):
             return xp.max(log_sum_exp(grouped, 1), axis=0) < -slack
 
         if not self.tables:
-            return xp.where(
-                holds(self._gaps(self._weights(self.rows.scores)).clean),
-                zero + threat.largest_radius,
-                0.0,
-            )
+            clean = self._gaps(self._weights(self.rows.scores)).clean
+            return xp.where(holds(clean), zero + threat.largest_radius, 0.0)
         if 0 < threat.norm <= 2 and not threat.is_relative:
             return self._joint_radius(holds, [epsilon * cap for cap in _CAPS])
         if threat.norm == 0 and not threat.is_relative:
@@ -277,17 +247,14 @@ class Contest(NamedTuple):
         is_full = holds_at(zero + 1)
         radius = cap * xp.where(is_full, 1.0, _bisect(holds_at, zero))
 
-        def further(rows: Rows, clean: Array, fixed: Array, *terms: Array) -> Array:
+        def further(rows: Sides, clean: Array, fixed: Array, *terms: Array) -> Array:
             found = self._replace(rows=rows)._joint_radius(
                 holds, later, Gaps(clean, fixed, list(terms))
             )
             return xp.maximum(found, cap)
 
-        return (
-            arrays.updated(radius, is_full, further, self.rows, *gaps[:2], *gaps.terms, axis=-1)
-            if later
-            else radius
-        )
+        parts = self.rows, *gaps[:2], *gaps.terms
+        return arrays.updated(radius, is_full, further, *parts, axis=-1) if later else radius
 
 
 def _bisect(holds: Callable[[Array], Array], zero: Array) -> Array:

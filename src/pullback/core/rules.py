@@ -137,10 +137,7 @@ class Rules:
         mutable = (named if is_chosen else ~is_category) & ~frozen & (down + up > 0)
         switches = mutable & is_chosen & (is_category | is_boolean)
         flips = switches & ~is_category
-        low, high = (
-            np.where(flips, np.maximum(low, 0), low),
-            np.where(flips, np.minimum(high, 1), high),
-        )
+        low[flips], high[flips] = np.maximum(low[flips], 0), np.minimum(high[flips], 1)
         targets = {
             column: targets.get(column, np.ones(len(values), bool))
             for column, values in schema.categories.items()

@@ -132,7 +132,7 @@ class Threat(Constants):
         own, xp = self.like(length), namespace(length)
         extents = xp.maximum(*self._extents(rows.cells))
         steps, length = (
-            xp.where(extents > 0, own._steps, 0.0),
+            xp.where(own.switches, extents, xp.sign(extents)),
             length * (1 - 1e-6 * (self.norm != 2 or self.is_relative)),
         )
         if self.is_relative:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from numbers import Real
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -20,20 +19,18 @@ from sklearn.base import (
     clone,
 )
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags, check_consistent_length, check_scalar
-from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils import Tags, check_consistent_length
 from torch import Tensor, nn
 
 from pullback.core.arrays import on_device
 from pullback.core.codec import Codec
 from pullback.core.guard import Certificate, Guard
 from pullback.core.mixture import Mixture
-from pullback.core.parts import MAX_CLASSES
 from pullback.core.reading import Reading
 from pullback.core.rules import Rules
-from pullback.core.schema import UNSEEN, Schema, concatenate, positions
+from pullback.core.schema import Schema, concatenate
 from pullback.core.threat import Threat, as_norm
-from pullback.defense import storage
+from pullback.defense import checks, storage
 from pullback.defense.fitting import Fit
 from pullback.defense.module import GuardModule
 from pullback.defense.witness import Witness
@@ -144,10 +141,10 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         y : labels of shape (n_rows,)
         progress : called from time to time with the share of the work that is done
         """
-        epsilon = self.check_parameters()
+        epsilon = checks.settings(self)
         X, y = as_rows(X), as_labels(y)
         check_consistent_length(X, y)
-        schema, classes = Schema.infer(X), _classes(y)
+        schema, classes = Schema.infer(X), checks.classes_of(y)
         schema.check_learnable(X)
         device = check_device(self.device or (X.device if isinstance(X, Tensor) else "cpu"))
         cells, rules = on_device(schema.cells(X), None), self.rules or Rules()
@@ -174,7 +171,7 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
                 threat,
                 is_relative or epsilon is not None,
                 rules.attacked_among(classes.tolist()),
-                _weights(self.class_weight, classes, codes),
+                checks.weights_of(self.class_weight, classes, codes),
                 self.false_positive_rate,
                 scale,
                 self.augment,
@@ -197,49 +194,6 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
             device=storage.home(device, classifier, fitted.certifier),
         )
         return self._adopt(guard, manifold, model, witness)
-
-    def check_parameters(self) -> float | None:
-        """Refuse bad settings, and return epsilon, or None where it is automatic."""
-        rate = self.false_alarm_rate
-        if not (isinstance(rate, Real) and 0 <= float(rate) < 1):
-            raise ValueError(f"false_alarm_rate={rate!r} must be at least 0, and less than 1.")
-        check_device(self.device or "cpu")
-        check_scalar(self.purify, "purify", (bool, np.bool_))
-        if not (self.manifold is None or isinstance(self.manifold, Manifold)):
-            raise TypeError(f"manifold={self.manifold!r} must be one such as pb.manifolds.Atlas().")
-        if self.manifold is not None:
-            kind = type(self.manifold).__name__
-            if self.estimator is None and not self.manifold.has_classes:
-                raise ValueError(f"this {kind} has no classes, so the defence needs an estimator.")
-            if self.manifold.keeps_units and self.scale is not None and str(self.scale) != "auto":
-                raise ValueError(f"a {kind} keeps its own units, so scale must be 'auto' or None.")
-        self._check_threat()
-        if isinstance(self.epsilon, str) and self.epsilon == "auto":
-            return None
-        if not (isinstance(self.epsilon, Real) and 0 < float(self.epsilon) < np.inf):
-            raise ValueError(f"epsilon={self.epsilon!r} must be 'auto' or a positive number.")
-        return float(self.epsilon)
-
-    def _check_threat(self) -> None:
-        if not isinstance(self.rules, Rules | None):
-            raise TypeError(f"rules={self.rules!r} must be pb.Rules(...), or pb.Rules.read(path).")
-        if as_norm(self.norm) == 0 and isinstance(self.epsilon, Real) and float(self.epsilon) % 1:
-            raise ValueError(
-                f"epsilon={self.epsilon!r} must be a whole number of columns in norm 0."
-            )
-        if self.certifier not in ("auto", "charts", "mixture"):
-            raise ValueError(f"certifier={self.certifier!r} must be 'auto', 'charts' or 'mixture'.")
-        rate = self.false_positive_rate
-        if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < 1):
-            raise ValueError(f"false_positive_rate={rate!r} must be between 0 and 1.")
-        asks = rate is not None or self.class_weight is not None
-        if (asks or self.certifier != "auto") and not isinstance(self.manifold, Atlas | None):
-            raise ValueError("false_positive_rate, class_weight and certifier need an Atlas.")
-        if asks and self.estimator is not None and not self.purify:
-            raise ValueError(
-                "with purify=False the estimator gives the label, so set false_positive_rate "
-                "and class_weight on it."
-            )
 
     def _adopt(self, guard: Guard, manifold: Manifold, model: Any, witness: Witness | None) -> Self:
         self.guard_, self.classes_, self.threshold_ = guard, guard.classes, guard.threshold
@@ -365,37 +319,6 @@ class Defense(ClassifierMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstim
         tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _classes(y: np.ndarray) -> np.ndarray:
-    if y.dtype.kind == "O" and not all(isinstance(label, str) for label in y):
-        raise ValueError("Unknown label type: y must hold all numbers or all strings.")
-    classes = np.unique(y)
-    if len(classes) < 2:
-        raise ValueError(f"y has {len(classes)} class in {len(y)} samples; at least 2 are needed.")
-    if y.dtype.kind == "f" and (classes != classes.round()).any():
-        raise ValueError("Unknown label type: y is continuous, and a classifier needs classes.")
-    if len(classes) > MAX_CLASSES:
-        raise ValueError(f"y has {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
-    return classes
-
-
-def _weights(given: Any, classes: np.ndarray, y: np.ndarray) -> np.ndarray | None:
-    if given is None:
-        return None
-    present, weights = np.unique(y), np.ones(len(classes))
-    if isinstance(given, Mapping):
-        found = positions(list(given), classes.tolist())
-        if UNSEEN in found:
-            raise ValueError(
-                f"class_weight names {list(given)[found.index(UNSEEN)]!r}, which is no class."
-            )
-        weights[found] = list(given.values())
-    else:
-        weights[present] = compute_class_weight(given, classes=present, y=y)
-    if not (np.isfinite(weights) & (weights > 0)).all():
-        raise ValueError(f"class_weight={given!r} must hold positive numbers.")
-    return weights
 
 
 def _probe(

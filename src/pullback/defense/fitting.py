@@ -123,28 +123,21 @@ class Fit:
             next(stages, None)
             certifier = atlas.parts()[1]
         shift = np.zeros(logits.shape[1])
-        if self.false_positive_rate is None and self.weights is not None and kind == "charts":
-            # The charts' loss hardly moves a boundary for a weight, so half of it acts here.
-            shift = np.log(self.weights[: len(shift)]) / 2
-            certifier = certifier.shifted(shift := shift - shift.max())
-        if self.false_positive_rate is not None:
+        if (rate := self.false_positive_rate) is not None:
             logits = logits if kind == "mixture" else certifier.logits(rows)
-            shift = scoring.operating_shift(logits, truth, self._negative, self.false_positive_rate)
-            certifier = certifier.shifted(shift)
-        if kind == "mixture":
-            every = on_device(y, None).copy()
-            every[checked] = (logits + shift).argmax(1)
-            labels = torch.as_tensor(every, device=y.device).where(
-                torch.isin(torch.as_tensor(every, device=y.device), y), y
-            )
+            shift = scoring.operating_shift(logits, truth, self._negative, rate)
+        elif self.weights is not None and kind == "charts":
+            # The charts' loss hardly moves a boundary for a weight, so half of it acts here.
+            shift = np.log(self.weights[: len(shift)] / self.weights.max()) / 2
+        if shift.any():
+            certifier, logits = certifier.shifted(shift), logits + shift
+        if kind == "mixture":  # a row's distance is from the charts of the class that it gets
+            labels = y.clone()
+            labels[on_device(checked, y.device)] = on_device(logits.argmax(1), y.device)
             atlas.fit(x, y, replace(task, decided=labels, progress=lambda done: None))
-        is_even = self.attacked.all() and self.weights is None and not shift.any()
-        is_calibrated = kind == "charts" and is_even  # by their temperature
-        return (
-            certifier,
-            threat,
-            None if is_calibrated else scoring.calibrate(logits + shift, truth),
-        )
+        elif self.attacked.all() and not shift.any():
+            return certifier, threat, None  # their temperature has calibrated them
+        return certifier, threat, scoring.calibrate(logits, truth)
 
     @property
     def _negative(self) -> int:
@@ -181,21 +174,13 @@ class Fit:
             return float(np.median(self.threat.from_length(np.full(len(rows.cells), length), rows)))
 
     def _threat_for(self, length: float) -> Threat:
+        """Give the threat an epsilon, if it has none, that suits an L2 `length`."""
         if self.is_given:
             return self.threat
-        budget = (
-            length
-            if self.threat.is_plain
-            else 1
-            if self.threat.norm == 0
-            else self._budget_of(length)
-        )
-        return replace(
-            self.threat,
-            epsilon=float(
-                budget if budget < self.threat.largest_radius or self.threat.is_plain else length
-            ),
-        )
+        if not self.threat.is_plain:
+            budget = self._budget_of(length) if self.threat.norm else 1.0
+            length = budget if budget < self.threat.largest_radius else length  # nothing can move
+        return replace(self.threat, epsilon=length)
 
     def _task(self) -> Task:
         """Write the threat for a manifold, as an L2 ball that holds its usual changes."""
@@ -208,7 +193,8 @@ class Fit:
             one_way = on_device(ways[source] * (source >= 0), device) if ways.any() else None
             rate = self._budget_of(1.0) if threat.norm else 0
             length = length / rate if length and 0 < rate < threat.largest_radius else None
-        box = codec.pixel_box()
+        box, weights = codec.pixel_box(), self.weights
+        stretch = partial(codec.stretch, self.cells, self.scale_rule)
         return Task(
             length,
             movable,
@@ -216,13 +202,9 @@ class Fit:
             self.progress,
             _augmenter(self.augment, codec),
             None if box is None else on_device(box, device),
-            partial(codec.stretch, self.cells, self.scale_rule)
-            if len(self.y) < _FEW_ROWS
-            else None,
+            stretch if len(self.y) < _FEW_ROWS else None,
             Attacker(None if self.attacked.all() else on_device(self.attacked, device), one_way),
-            None
-            if self.weights is None
-            else on_device(self.weights[: int(self.y.max()) + 1] ** 0.5, device),
+            None if weights is None else on_device(weights[: int(self.y.max()) + 1] ** 0.5, device),
             held_out=self.held_out,
             stays_out=self.false_positive_rate is not None,
         )

@@ -126,9 +126,8 @@ def evaluate(
         )
         for rows in groups
     )
-    attack = partial(
-        attack_group, effort=effort, **({} if scheduler else {"progress": within_group})
-    )
+    reporting: dict[str, Any] = {} if scheduler else {"progress": within_group}
+    attack = partial(attack_group, effort=effort, **reporting)
     for part in in_order(attack, (victim, classes), tasks, scheduler):
         parts.append(part)
         within_group(0)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -17,10 +15,10 @@ from torch import Tensor, nn
 from pullback.core.channels import channel_axis
 from pullback.core.schema import UNSEEN, Schema, model_columns
 from pullback.models import columns
+from pullback.models.modes import evaluating
 
 SCORES = "logits", "probabilities", "labels", "negated logits"
 LAYOUTS = "given", "channels first", "channels last", "RGB first", "RGB last", "one plane", "flat"
-_MODES = threading.RLock()  # one thread must not restore training mode under another
 _TORCH_BATCH = 1024
 
 
@@ -167,23 +165,6 @@ def needs_fitting(model: Any) -> bool:
     except NotFittedError:
         return True
     return False
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Hold `module` in eval mode, then give each part its own mode back."""
-    with _MODES:
-        modes = [(part, part.training) for part in module.modules()]
-        try:
-            try:
-                module.eval()
-            except NotImplementedError:  # an exported program's mode is fixed
-                for part, _ in modes:
-                    part.training = False
-            yield
-        finally:
-            for part, training in modes:
-                part.training = training
 
 
 def _named(answer: Any, n_rows: int, kind: type = object) -> dict[str, Any]:

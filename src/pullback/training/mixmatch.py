@@ -10,6 +10,7 @@ from types import MappingProxyType
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from pullback.training.checks import check_count, check_number
 from pullback.training.mixing import Mixer, cross_entropy, pair_up, soft_labels
@@ -142,7 +143,7 @@ class EMA(nn.Module):
             parts = [pair for pair in pairs if pair[0].is_floating_point() == floating]
             old, current = [pair[0] for pair in parts], [pair[1] for pair in parts]
             if parts and floating:
-                torch._foreach_lerp_(old, current, 1 - min(self.decay, count / (count + 9)))
+                get_ema_multi_avg_fn(min(self.decay, count / (count + 9)))(old, current, count)
             elif parts:
                 torch._foreach_copy_(old, current)
         self.updates += 1

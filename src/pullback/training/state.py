@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pullback.models.modes import keeping_modes
+
 _CPU = torch.device("cpu")
 
 
@@ -40,23 +42,22 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     The global generator is put back too, so successive blocks draw the same dropout masks.
     """
     model = local(model)
-    saved = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    saved = [(module, dict(module._buffers)) for module in model.modules()]
     learning = [weight for weight in model.parameters() if weight.requires_grad]
     try:
         # Copies stand in for the buffers: writing old values back would invalidate any graph
         # that the caller has built and not yet differentiated.
-        for module, _, buffers in saved:
+        for module, buffers in saved:
             for name, buffer in buffers.items():
                 module._buffers[name] = None if buffer is None else buffer.clone()
         # This also keeps the weights out of autocast's cache, and out of a compiled backward pass.
         for weight in learning:
             weight.requires_grad_(False)
-        with _forked(device):
+        with _forked(device), keeping_modes(model):
             yield model
     finally:
         for weight in learning:
             weight.requires_grad_(True)
-        for module, training, buffers in saved:
-            module.training = training
+        for module, buffers in saved:
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer

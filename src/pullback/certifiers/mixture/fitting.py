@@ -14,17 +14,19 @@ from torch.nn.functional import embedding_bag, softplus
 
 from pullback.certifiers.mixture.binning import choose_bins
 from pullback.certifiers.mixture.boosting import boost
-from pullback.certifiers.mixture.pieces import Pieces
+from pullback.certifiers.mixture.parameters import Parameters
 from pullback.certifiers.mixture.worst import Attack
 from pullback.certifiers.scoring import skill
 from pullback.core.arrays import in_blocks, on_device
 from pullback.core.mixture import Mixture
-from pullback.core.mixture_proof import Reach
+from pullback.core.reach import Reach
 from pullback.core.repeats import repeat_groups
 from pullback.core.threat import Threat
+from pullback.core.trees import Trees
 
 _BATCH, _RATE = 256, 0.02
 _CLEAN = 0.12  # the share of the loss that is on rows as they stand
+_MISSES = 0.2  # a usual share of the positives, at an operating point
 _DECAY = 0.012
 _MOST_PIECES = 160  # over all classes
 _NEAREST = 8  # of its own pieces, and of its rivals, that a row is trained on; half among more
@@ -68,6 +70,7 @@ class MixtureFit:
         seed, boosted = int(torch.randint(2**31, (), generator=self.generator)), None
         if len(frozen) > 1 and sizes.all():
             boosted = boost(bins.ordinal(cells, found), y, repeat_groups(cells), frozen, seed)
+        self._trees: Trees | None
         self._trees, scores = boosted or (None, np.zeros((len(y), 0)))
         self._tree_scores = torch.from_numpy(scores).float()
         # More pieces helped only under these norms, and each makes the proof slower.
@@ -76,7 +79,7 @@ class MixtureFit:
             usual = 16  # among many classes with many rows, a class has more rivals to keep off
         each, known = min(usual, max(_MOST_PIECES // len(sizes), 1)), ~self.held_out
         priors = (sizes * self.weights[: len(sizes)] / len(y)).log().clamp(min=-1e3).float()
-        self._pieces = Pieces(
+        self._pieces = Parameters(
             bins, found[known], self.y[known], each, priors, scores.shape[1], self.generator
         )
         self._steps = int(np.clip(12 * math.sqrt(len(y)), 500, 2500))
@@ -161,9 +164,9 @@ class MixtureFit:
         odds = (sizes.max() / sizes).sqrt()
         masses = sizes * self.weights / (sizes * self.weights).sum()
         if self.operating is not None:
-            # The loss balances where the false positives weigh as much as the misses, some 20%.
+            # The loss balances where the false positives weigh as much as the misses.
             masses = torch.full((2,), 0.5)
-            masses[self.operating[0]] *= min(0.2 / self.operating[1], 50)
+            masses[self.operating[0]] *= min(_MISSES / self.operating[1], 50)
         return odds, (masses * (odds * sizes).sum() / (odds * sizes)).float()
 
     def _train(self, rows: Tensor, start: float, end: float) -> Mixture:

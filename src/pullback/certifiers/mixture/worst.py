@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from pullback.core.arrays import in_blocks
-from pullback.core.mixture_proof import Reach
+from pullback.core.reach import Reach
 
 _ROUNDS = 2  # of weights; more proved no more rows
 _FULL = 250  # a byte's value for a bin that costs the whole budget
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
-    options = {"nogil": True, "fastmath": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"nogil": True, "fastmath": True, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can be written to
@@ -83,7 +83,7 @@ class _Changes(torch.autograd.Function):
         return torch.from_numpy(changes)
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
         gradient = np.zeros(ctx.shape, np.float32)
         _spread(gradient, slopes.contiguous().numpy(), *ctx.found)
         return torch.from_numpy(gradient), None, None

@@ -15,7 +15,7 @@ _SHARPNESS = 3.0  # of the first pieces, which score as k-means would, but softl
 _SLOPE_PENALTY = 4.0
 
 
-class Pieces:
+class Parameters:
     """For each piece and column: a slope over the bins, steps of its class's, and its own steps.
 
     Parameters
