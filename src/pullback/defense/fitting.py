@@ -85,7 +85,7 @@ class Fit:
         if threat.norm != 2 or threat.is_relative or threat.limits.switches.any():
             return ["mixture"]
         is_tuned = any(value is not None for value in self.manifold.get_params().values())
-        is_smooth = threat.is_plain and not schema.categories
+        is_smooth = threat.limits.mutable.all() and not threat.limits.integer.any()
         is_small = len(schema.shape) == 1 and schema.width * n_classes <= 1000
         if is_tuned or not is_small or (is_smooth and n_classes > 2):
             return ["charts"]
