@@ -50,7 +50,8 @@ def test_the_core_imports_neither_torch_nor_scikit_learn():
 def test_predict_runs_without_them(tmp_path):
     recorded = json.loads((ROOT / "tests" / "fixtures" / "format1_atlas.json").read_text())
     pd.DataFrame(recorded["rows"]).to_csv(tmp_path / "rows.csv", index=False)
-    code = "import sys; sys.modules.update(torch=None, sklearn=None); from pullback.cli import main; main()"
+    check = "atexit.register(lambda: os._exit('torch' in sys.modules or 'sklearn' in sys.modules))"
+    code = f"import atexit, os, sys; {check}; from pullback.cli import main; main()"
     saved = ROOT / "tests" / "fixtures" / "format1_atlas.pullback"
     command = sys.executable, "-c", code, "predict", saved, "rows.csv", "--out", "p.csv"
     subprocess.run(command, cwd=tmp_path, check=True)

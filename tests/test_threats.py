@@ -195,6 +195,23 @@ def test_the_operating_point_holds_and_the_attacker_gains_nothing(traffic, padde
         assert (padded.predict(moved) == "attack").all()
 
 
+def test_rows_of_the_other_class_get_a_true_radius_too(traffic, padded):
+    X, result = traffic[2], padded.certify(traffic[2])
+    assert padded.guard_.certifier.trees.ways.any()
+    rows = (result.label == "normal") & (result.radius > 0)
+    assert rows.sum() > 500
+    for share, service in itertools.product([0, 0.5, 1], ["ftp", "http", "ssh"]):
+        more = np.floor(share * 30 * result.radius[rows])
+        moved = X[rows].assign(length=X["length"][rows] + more, service=service)
+        assert (padded.predict(moved) == "normal").all()
+
+
+def test_no_radius_is_claimed_where_the_trees_columns_can_change(traffic, padded):
+    rules = pb.Rules(max_change={"age": 0.01})
+    result = pb.evaluate(padded, traffic[2][:20], traffic[3][:20], rules=rules, effort=0.1)
+    assert result.certified_accuracy == 0 < result.robust_accuracy
+
+
 def test_scores_and_probabilities_agree_with_the_label(traffic, padded):
     X, y = traffic[2:]
     label, shares = padded.predict(X), padded.predict_proba(X)

@@ -195,7 +195,7 @@ def updated(
     """Put ``function(*rows)`` in place of `values` at `mask`, and compute no more than that."""
     xp = namespace(values)
     if is_lazy(values):
-        return xp.where(mask, function(*rows), values)
+        return xp.where(mask if values.ndim == 1 else mask[:, None], function(*rows), values)
     (index,) = xp.nonzero(mask)
     if len(index) == len(values):
         return function(*rows) if len(index) else values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from pullback.core.codec import LARGEST, Encoded
 from pullback.core.mixture_proof import Contest, log_sum_exp
 from pullback.core.reach import Reach
 from pullback.core.schema import Schema
-from pullback.core.threat import Threat
+from pullback.core.threat import ROUNDING, Threat
 from pullback.core.trees import Trees
 
 
@@ -38,7 +39,8 @@ class Mixture(Constants):
     ----------
     table : array of shape (n_columns, n_bins, n_pieces), with each class's pieces together
     bias : array of shape (n_classes, n_pieces // n_classes)
-    trees : add to the scores, from columns that the attacker of the fit could not change
+    trees : add to the scores, from columns that are frozen, or in which they only rise or fall
+        With any of the latter, they add to the second class's pieces and take from the first's.
 
     Examples
     --------
@@ -123,12 +125,33 @@ class Mixture(Constants):
             scores = self._scores(cells, bins)
             label = xp.argmin(-self._by_class(scores), axis=1)
             width = (reach.n_bins + n_pieces) * (n_pieces - each) // 2
-            return label, arrays.in_blocks(prove, (cells, bins, scores, label), width, at_least=4)
+            scores, most = self._worst_for_trees(cells, bins, scores, label, threat)
+            radius = arrays.in_blocks(prove, (cells, bins, scores, label), width, at_least=4)
+            return label, radius if most is None else xp.minimum(radius, most)
 
-        label, radius = arrays.in_blocks(of_block, (cells,), self.table[:, 0].size, at_least=64)
-        # The trees are a constant only for an attacker who cannot touch their columns.
-        touches = self.trees is not None and threat.limits.mutable[self.trees.columns].any()
-        return label, 0 * radius if touches else radius
+        return arrays.in_blocks(of_block, (cells,), self.table[:, 0].size, at_least=64)
+
+    def _worst_for_trees(
+        self, cells: Array, bins: Array, scores: Array, label: Array, threat: Threat
+    ) -> tuple[Array, Array | None]:
+        """Return the scores with the trees at their worst for a row, and any cap on its radius."""
+        xp, trees = namespace(cells), self.trees
+        if trees is None or not (touched := threat.limits.mutable[trees.columns]).any():
+            return scores, None
+        if (touched & (trees.ways == 0)).any():  # another attacker than the one of the fit
+            return scores, xp.zeros_like(cells[:, 0])
+        ways, epsilon = np.zeros(len(self.table)), threat.epsilon or 1.0
+        ways[trees.columns] = trees.ways
+        harm = arrays.like(ways, cells) * (1 - 2 * xp.astype(label, xp.float64)[:, None])
+        low, high = (xp.clip(end, -LARGEST, LARGEST) for end in threat.reach(cells, epsilon))
+        moves = xp.where(harm > 0, high - cells, xp.where(harm < 0, low - cells, 0.0))
+        corner = cells + xp.sign(moves) * (abs(moves) + ROUNDING * (abs(moves) + abs(cells)))
+        is_moved = xp.any(abs(moves) > 0, axis=1)
+        scores = arrays.updated(scores, is_moved, self._scores, corner, bins)
+        # A relative threat's corner is that of epsilon, and no more is proved with it.
+        return scores, xp.where(
+            is_moved, epsilon, xp.full_like(cells[:, 0], math.inf)
+        ) if threat.is_relative else None
 
     @cached_property
     def _slack(self) -> float:
@@ -163,6 +186,12 @@ class Mixture(Constants):
             or not all(part.dtype == float and np.isfinite(part).all() for part in numbers)
         ):
             raise ValueError("the mixture does not fit the columns")
+        if (
+            trees
+            and trees["ways"].any()
+            and (trees["weights"].reshape(-1, 2, bias.shape[1]) * [[1], [-1]] > 0).any()
+        ):
+            raise ValueError("the trees do not favour the second class")
         return cls(
             Bins(edges, of_codes, schema),
             table,

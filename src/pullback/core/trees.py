@@ -22,11 +22,12 @@ class Trees(Constants):
         number where a missing cell goes right.
     leaves : array of shape (n_trees, n_leaves)
     weights : array of shape (n_trees, n_outputs)
+    ways : for each of `columns`, 1 or -1 if no tree ever falls or rises with it, and else 0
 
     Examples
     --------
     >>> a = np.array
-    >>> stump = Trees(a([1]), a([[0]]), a([[0.5]]), a([[-1.0, 2.0]]), a([[10.0]]))
+    >>> stump = Trees(a([1]), a([[0]]), a([[0.5]]), a([[-1.0, 2.0]]), a([[10.0]]), a([1]))
     >>> stump(a([[9, 0.0], [9, 1.0], [9, np.nan]])).tolist()
     [[-10.0], [20.0], [-10.0]]
     """
@@ -36,6 +37,7 @@ class Trees(Constants):
     thresholds: Array
     leaves: Array
     weights: Array
+    ways: Array
 
     def __call__(self, x: Array) -> Array:
         """Sum the weighted leaves that rows shaped (n_rows, width) fall in."""
@@ -60,6 +62,7 @@ class Trees(Constants):
         n_trees, n_leaves = self.leaves.shape
         if (
             not self.features.shape == self.thresholds.shape == (n_trees, n_leaves - 1)
+            or self.ways.shape != self.columns.shape
             or n_leaves.bit_count() != 1
             or not np.isin(self.columns, range(width)).all()
             or not np.isin(self.features, range(2 * len(self.columns))).all()

@@ -26,8 +26,8 @@ from pullback.core.trees import Trees
 
 _BATCH, _RATE = 256, 0.02
 _CLEAN = 0.12  # the share of the loss that is on rows as they stand
-_MISSES = 0.2  # a usual share of the positives, at an operating point
-_DECAY = 0.012
+_MISSES = 0.05  # the share of positives that the loss expects to miss, at an operating point
+_DECAY, _DECAY_AT_A_RATE = 0.012, 0.07  # a few negative rows decide a rate, and are soon memorised
 _MOST_PIECES = 160  # over all classes
 _NEAREST = 8  # of its own pieces, and of its rivals, that a row is trained on; half among more
 # Shares of the schedule: the budget is full; and the stages end.
@@ -66,10 +66,17 @@ class MixtureFit:
             torch.from_numpy(found),
             torch.arange(cells.shape[1]) * bins.count,
         )
-        frozen, sizes = np.flatnonzero(~threat.limits.mutable & (bins.sizes > 1)), self.y.bincount()
+        limits, sizes, ways = threat.limits, self.y.bincount(), np.zeros(cells.shape[1], np.int64)
+        if len(self.attacked) == 2 and self.attacked.sum() == 1:
+            # Trees that favour the attacked class as a column moves its one way are safe too.
+            ways = ((limits.down == 0).astype(np.int64) - (limits.up == 0)) * limits.mutable
+            ways *= 1 if self.attacked[1] else -1
+        frozen = np.flatnonzero((~limits.mutable | (ways != 0)) & (bins.sizes > 1))
         seed, boosted = int(torch.randint(2**31, (), generator=self.generator)), None
         if len(frozen) > 1 and sizes.all():
-            boosted = boost(bins.ordinal(cells, found), y, repeat_groups(cells), frozen, seed)
+            boosted = boost(
+                bins.ordinal(cells, found), y, repeat_groups(cells), frozen, ways[frozen], seed
+            )
         self._trees: Trees | None
         self._trees, scores = boosted or (None, np.zeros((len(y), 0)))
         self._tree_scores = torch.from_numpy(scores).float()
@@ -177,7 +184,9 @@ class MixtureFit:
             self._attack = Attack(reach, self.cells, self._found.numpy()) if reach.bands else None
         # Tables of more columns overfit sooner. The pixels of an image vary together.
         decay = (
-            _DECAY * (min(width, 90) ** 2 if len(threat.schema.shape) == 1 else width) / len(index)
+            (_DECAY_AT_A_RATE if self.operating else _DECAY)
+            * (min(width, 90) ** 2 if len(threat.schema.shape) == 1 else width)
+            / len(index)
         )
         penalties = {id(part): 2 * decay * weight for part, weight in self._pieces.penalties()}
         groups = [
@@ -200,6 +209,9 @@ class MixtureFit:
                     weights[self.y[batch]] * self._losses(batch, (step + 1) / self._steps)
                 ).mean().backward()
             optimiser.step()
+            if self._trees is not None and self._trees.ways.any():
+                self._pieces.of_trees[:, 0].clamp_(max=0)
+                self._pieces.of_trees[:, 1].clamp_(min=0)
             if step % 20 == 0:
                 self.progress(step / self._steps)
         return self._mixture()
