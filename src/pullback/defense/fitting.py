@@ -87,7 +87,9 @@ class Fit:
         is_tuned = any(value is not None for value in self.manifold.get_params().values())
         is_smooth = threat.limits.mutable.all() and not threat.limits.integer.any()
         is_small = len(schema.shape) == 1 and schema.width * n_classes <= 1000
-        if is_tuned or not is_small or (is_smooth and n_classes > 2):
+        # On measurements under a given ball, the charts measured better.
+        suits_charts = n_classes > 2 or (self.is_given and self.codec.whole.mean() < 1 / 3)
+        if is_tuned or not is_small or (is_smooth and suits_charts):
             return ["charts"]
         if len(self.y) < _FEWEST_TO_COMPARE:
             return ["mixture" if threat.limits.integer.any() else "charts"]

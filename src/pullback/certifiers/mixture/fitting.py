@@ -183,11 +183,9 @@ class MixtureFit:
             reach = Reach(self._bins, threat)
             self._attack = Attack(reach, self.cells, self._found.numpy()) if reach.bands else None
         # Tables of more columns overfit sooner. The pixels of an image vary together.
-        decay = (
-            (_DECAY_AT_A_RATE if self.operating else _DECAY)
-            * (min(width, 90) ** 2 if len(threat.schema.shape) == 1 else width)
-            / len(index)
-        )
+        size = np.clip(width, 30 if self.operating else 1, 90) ** 2
+        decay = _DECAY_AT_A_RATE if self.operating else _DECAY
+        decay *= float(size if len(threat.schema.shape) == 1 else width) / len(index)
         penalties = {id(part): 2 * decay * weight for part, weight in self._pieces.penalties()}
         groups = [
             {"params": [part], "share": share, "weight_decay": penalties.get(id(part), 0.0)}
