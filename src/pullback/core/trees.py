@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pullback.core.arrays import Array, Constants, namespace
+from pullback.core.arrays import Array, Constants, in_blocks, namespace
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,23 +39,37 @@ class Trees(Constants):
     weights: Array
     ways: Array
 
+    def __post_init__(self) -> None:
+        # With each level's nodes in one list, node i of any tree has the children 2i and 2i + 1.
+        spans = [
+            slice(2**level - 1, 2 ** (level + 1) - 1)
+            for level in range(self.leaves.shape[1].bit_length() - 1)
+        ]
+        levels = [
+            [part[:, span].ravel() for part in (self.features, self.thresholds)] for span in spans
+        ]
+        self.__dict__["_nodes"] = [np.arange(len(self.leaves)), self.leaves.ravel(), levels]
+
     def __call__(self, x: Array) -> Array:
         """Sum the weighted leaves that rows shaped (n_rows, width) fall in."""
-        own, xp, (n_trees, n_leaves) = self.like(x), namespace(x), self.leaves.shape
-        x = xp.take(x, own.columns, axis=1)
+        return in_blocks(self.like(x)._of_block, (x,), 8 * len(self.leaves))
+
+    def _of_block(self, x: Array) -> Array:
+        xp, (roots, leaves, levels) = namespace(x), self.__dict__["_nodes"]
+        x = xp.take(x, self.columns, axis=1)
         x = xp.concat([xp.where(xp.isnan(x), end, x) for end in (-math.inf, math.inf)], axis=1)
-        tree = xp.cumulative_sum(xp.ones_like(own.features[:, 0])) - 1
-
-        def at(table: Array, size: int, node: Array) -> Array:
-            index = xp.reshape(node + tree * size, (-1,))
-            return xp.reshape(xp.take(xp.reshape(table, (-1,)), index, axis=0), (-1, n_trees))
-
-        node = xp.zeros_like(x[:, :1], dtype=xp.int64)
-        for _ in range(n_leaves.bit_length() - 1):
-            features = at(own.features, n_leaves - 1, node)
-            right = xp.take_along_axis(x, features, axis=1) > at(own.thresholds, n_leaves - 1, node)
-            node = 2 * node + 1 + xp.astype(right, xp.int64)
-        return xp.matmul(at(own.leaves, n_leaves, node - (n_leaves - 1)), own.weights)
+        starts = (xp.cumulative_sum(xp.ones_like(x[:, :1], dtype=xp.int64), axis=0) - 1) * x.shape[
+            1
+        ]
+        node, starts = (
+            xp.reshape(part, (-1,)) for part in (0 * starts + roots, starts + 0 * roots)
+        )
+        cells = xp.reshape(x, (-1,))
+        for features, thresholds in levels:
+            values = xp.take(cells, xp.take(features, node, axis=0) + starts, axis=0)
+            node = node + node + xp.astype(values > xp.take(thresholds, node, axis=0), xp.int64)
+        found = xp.reshape(xp.take(leaves, node, axis=0), (-1, roots.shape[0]))
+        return xp.matmul(found, self.weights)
 
     def check(self, width: int) -> Trees:
         """Refuse stored trees that would read a column that they do not declare."""

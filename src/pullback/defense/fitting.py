@@ -22,7 +22,7 @@ from pullback.manifolds import Atlas, Manifold, Task
 from pullback.manifolds.base import Attacker, set_aside, starting_epsilon
 
 _FEW_ROWS = 2000  # below this, a row has a say in its own units
-_FEWEST_TO_COMPARE = 1000  # rows; with fewer, the held-out ones cannot tell two certifiers apart
+_FEWEST_TO_COMPARE = 500  # rows; with fewer, the held-out ones cannot tell two certifiers apart
 _CLEARLY = 0.005  # by which a mixture has to beat the charts, which answer much sooner
 
 
@@ -86,12 +86,13 @@ class Fit:
             return ["mixture"]
         is_tuned = any(value is not None for value in self.manifold.get_params().values())
         is_smooth = threat.limits.mutable.all() and not threat.limits.integer.any()
+        is_counted = self.codec.whole.mean() >= 1 / 3  # or made of categories
         is_small = len(schema.shape) == 1 and schema.width * n_classes <= 1000
         # On measurements under a given ball, the charts measured better.
-        suits_charts = n_classes > 2 or (self.is_given and self.codec.whole.mean() < 1 / 3)
+        suits_charts = n_classes > 2 or (self.is_given and not is_counted)
         if is_tuned or not is_small or (is_smooth and suits_charts):
             return ["charts"]
-        if len(self.y) < _FEWEST_TO_COMPARE:
+        if len(self.y) < _FEWEST_TO_COMPARE * (1 if is_counted else 2):
             return ["mixture" if threat.limits.integer.any() else "charts"]
         return ["charts", "mixture"]
 

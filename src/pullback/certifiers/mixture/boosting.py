@@ -9,7 +9,6 @@ import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
 from threadpoolctl import threadpool_limits
 
-from pullback.core.arrays import in_blocks
 from pullback.core.trees import Trees
 
 _FOLDS, _DEPTH = 4, 8
@@ -73,7 +72,7 @@ def boost(
     ]
     for fold, trees in enumerate(predictors):
         evaluate = _as_arrays(trees, columns, ways, outputs, 1)
-        scores[folds == fold] = in_blocks(evaluate, (x[folds == fold],), len(trees))
+        scores[folds == fold] = evaluate(x[folds == fold])
     every = [tree for trees in predictors for tree in trees]
     return _as_arrays(every, columns, ways, outputs, 1 / _FOLDS), scores
 
