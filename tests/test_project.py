@@ -109,6 +109,19 @@ def test_files_of_format_3_still_open(run, tmp_path):
     pd.testing.assert_frame_equal(found, expected, atol=1e-6)
 
 
+def test_a_mixture_of_format_3_still_opens():
+    folder = ROOT / "tests" / "fixtures"
+    recorded = json.loads((folder / "format3_mixture.json").read_text())
+    defense, X = pb.load(folder / "format3_mixture.pullback"), pd.DataFrame(recorded["rows"])
+    result = defense.certify(X)
+    assert (result.label.tolist(), result.flagged.tolist()) == (
+        recorded["label"],
+        recorded["flagged"],
+    )
+    np.testing.assert_allclose(result.radius, recorded["radius"], rtol=1e-6)
+    np.testing.assert_allclose(defense.predict_proba(X)[:, 0], recorded["share"], atol=1e-9)
+
+
 def test_every_name_in_the_manual_imports_as_it_is_written():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     text = " ".join(page.read_text(encoding="utf-8") for page in pages)

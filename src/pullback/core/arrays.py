@@ -68,7 +68,7 @@ def _torch() -> Any:
         "argmin": lambda x, axis: x.min(axis).indices,
         "vecdot": _torch_vecdot,
     }
-    return SimpleNamespace(**{name: getattr(xp, name) for name in xp.__all__} | quicker)
+    return SimpleNamespace(**vars(xp) | quicker)
 
 
 @cache

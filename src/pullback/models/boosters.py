@@ -60,7 +60,8 @@ class LightGBMModel(Portable):
         names = booster.feature_name()
         self.n_features_in_ = len(names)
         self.feature_names_in_ = None if names[0] == "Column_0" else names
-        lists, places = booster.pandas_categorical or [], booster.params.get("categorical_feature")
+        stated = re.search(r"^\[categorical_feature: ([\d,]+)\]", text, re.MULTILINE)
+        lists, places = booster.pandas_categorical or [], stated[1].split(",") if stated else []
         if places and len(places) == len(lists):  # ordered categories are not among the places
             pairs = zip(sorted(map(int, places)), lists, strict=True)
             self.categories = {names[place]: pd.Index(values) for place, values in pairs}
