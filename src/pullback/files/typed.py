@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +13,10 @@ import pandas as pd
 
 def read_json_lines(lines: Iterable[str]) -> pd.DataFrame:
     """Read one object a line. Nothing is converted, so a code such as "007" stays text."""
-    options = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
     try:
-        frame = pd.read_json(io.StringIO("".join(lines)), lines=True, **options)
+        return pd.DataFrame([json.loads(line) for line in lines if line.strip()])
     except ValueError as error:
         raise ValueError(f"is not readable JSON Lines ({error}).") from None
-    return frame.reset_index(drop=True)
 
 
 def flattened(frame: pd.DataFrame) -> pd.DataFrame:
