@@ -1,3 +1,5 @@
+import os
+
 import art  # noqa: F401  its first import writes a file, on which parallel test runners would race
 import ndonnx
 import numpy as np
@@ -6,11 +8,16 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits, make_moons
+from sklearn.ensemble import HistGradientBoostingClassifier  # noqa: F401  it loads its OpenMP
+from threadpoolctl import threadpool_limits
 
 import pullback as pb
 from pullback.cli import main
 
-torch.set_num_threads(1)  # the tensors are small, and spinning threads slow a busy machine
+# The arrays are small, and spinning threads slow a busy machine manyfold.
+torch.set_num_threads(1)
+threadpool_limits(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
